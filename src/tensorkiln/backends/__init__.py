@@ -1,0 +1,1 @@
+"""Graph to plan: one back end for the GPU and one for the CPU."""

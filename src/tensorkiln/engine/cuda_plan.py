@@ -1,0 +1,118 @@
+"""The schema of a plan for one GPU architecture."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.engine.cpu_plan import CpuPlan
+from tensorkiln.engine.layers import Layer
+from tensorkiln.engine.sizes import Size
+from tensorkiln.engine.weights import Weight
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Machine code, and what the driver needs to start it."""
+
+    name: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int
+    early_start: bool = False  # it waits for its predecessors itself, so it may start before they end
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a segment: dense, row-major, and in memory that the caller chooses."""
+
+    name: str
+    dtype: str
+    shape: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A part of the arena. It starts where the last of the earlier parts in `above` ends."""
+
+    nbytes: Size
+    above: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of a buffer. Buffers are numbered through inputs, outputs, constants and scratch."""
+
+    buffer: int
+
+
+@dataclass(frozen=True)
+class Integer:
+    """A 32-bit argument."""
+
+    value: Size
+
+
+@dataclass(frozen=True)
+class Null:
+    """A null pointer."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: int
+    blocks: Size
+    args: tuple[Pointer | Integer | Null, ...]
+    tactic: str = ""
+    when: Size = 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """One fused group of layers. The first of `launches` whose `when` is not zero does the work."""
+
+    layers: tuple[str, ...]
+    launches: tuple[Launch, ...]
+    after: tuple[int, ...]  # earlier tasks that must end first
+    macs: Size = 0
+    traffic: Size = 0  # the least number of bytes that it reads and writes
+    precision: str = "fp32"
+
+
+@dataclass(frozen=True)
+class Condition:
+    """What the input shapes must satisfy."""
+
+    holds: Size
+    message: str
+
+
+@dataclass(frozen=True)
+class GpuSegment:
+    """Tasks that run as one CUDA graph. A name in an input's shape takes that dimension's value."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: tuple[Weight, ...]
+    scratch: tuple[Scratch, ...]
+    tasks: tuple[Task, ...]
+    conditions: tuple[Condition, ...]
+
+
+@dataclass(frozen=True)
+class CpuSegment:
+    """Operators that have no GPU kernel."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    plan: CpuPlan
+
+
+@dataclass(frozen=True)
+class CudaPlan:
+    target: str
+    kernels: tuple[Kernel, ...]
+    segments: tuple[GpuSegment | CpuSegment, ...]
+    outputs: tuple[str, ...]
+    layers: tuple[Layer, ...]
+    memory: dict[str, int]  # bytes of "weights" and "arena" at the tuned shape
+    tuned_on: str = ""  # the card on which the tactics were timed, if they were

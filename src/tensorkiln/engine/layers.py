@@ -1,0 +1,17 @@
+"""What a back end reports about the layers of its plan."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One node of the portable graph, as it really runs. Q/DQ nodes and weight casts are not layers."""
+
+    name: str
+    op: str
+    precision: str  # "fp32", "fp16" or "int8"
+    device: str  # "cpu" or "cuda"
+    macs: int = 0  # multiply-accumulates at the tuned shape
+    reason: str = ""  # why the precision or the device is not the one asked for

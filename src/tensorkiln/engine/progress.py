@@ -1,0 +1,19 @@
+"""How long steps tell the user what they are doing."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+
+class Progress(Protocol):
+    """Called as work advances. `total` is None when the amount is not known ahead."""
+
+    def __call__(self, stage: str, done: int, total: int | None, /) -> None: ...
+
+
+class KilnWarning(UserWarning):
+    """Something that the user should know, although the work went on."""
+
+
+def silent(stage: str, done: int, total: int | None, /) -> None:
+    """A `Progress` that shows nothing."""

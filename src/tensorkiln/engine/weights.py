@@ -1,0 +1,78 @@
+"""Weights are stored once. A plan that needs one in another form holds a recipe, applied at load."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+StepKind: TypeAlias = Literal["reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of a recipe.
+
+    `numbers` is the new shape for reshape, pad (zeros at the far end) and crop (from the origin), and the
+    axes for transpose and flip. `toggle_sign` moves int8 to uint8 by adding 128, or back.
+    """
+
+    kind: StepKind
+    numbers: tuple[int, ...] = ()
+    dtype: str = ""
+
+    def apply(self, array: Array) -> Array:
+        match self.kind:
+            case "reshape":
+                return array.reshape(self.numbers)
+            case "transpose":
+                return array.transpose(self.numbers)
+            case "pad":
+                if self.numbers == array.shape:
+                    return array
+                padded = np.zeros(self.numbers, array.dtype)
+                padded[tuple(map(slice, array.shape))] = array
+                return padded
+            case "crop":
+                return array[tuple(map(slice, self.numbers))]
+            case "flip":
+                return np.flip(array, self.numbers)
+            case "cast":
+                return array.astype(self.dtype, copy=False)
+            case "toggle_sign":
+                toggled = np.asarray(array.view(np.uint8) ^ np.uint8(128))
+                return toggled if array.dtype == np.int8 else toggled.view(np.int8)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The stored tensor `source`, after `steps`."""
+
+    source: str
+    steps: tuple[Step, ...] = ()
+
+    def then(self, kind: StepKind, *numbers: int, dtype: str = "") -> Weight:
+        return Weight(self.source, (*self.steps, Step(kind, tuple(map(int, numbers)), dtype)))
+
+    def resolve(self, tensors: Mapping[str, Array]) -> Array:
+        array = tensors[self.source]
+        for step in self.steps:
+            array = step.apply(array)
+        return np.asarray(array, order="C")
+
+
+class TensorStore(dict[str, Array]):
+    """An engine's tensors, named by their content, so that equal ones are kept once."""
+
+    def add(self, array: Array) -> Weight:
+        array = np.asarray(array, order="C")
+        digest = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+        name = digest.hexdigest()[:24]
+        self.setdefault(name, array)
+        return Weight(name)
