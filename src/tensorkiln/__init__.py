@@ -1,0 +1,73 @@
+"""Builds FP32, FP16 and INT8 inference engines, and runs them on NVIDIA GPUs or the CPU.
+
+The names in `__all__` are the public surface. Each is imported on first use, so that a program which only
+runs an engine never loads the builder.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.engine.errors import (
+    AccuracyError,
+    BuildError,
+    CalibrationError,
+    DeviceError,
+    EngineFileError,
+    InputError,
+    KilnError,
+    MissingDependencyError,
+    ModelError,
+    OptionError,
+    OutOfMemoryError,
+    WriteError,
+)
+from tensorkiln.engine.progress import KilnWarning
+
+if TYPE_CHECKING:
+    from tensorkiln.builder.loading import load
+    from tensorkiln.builder.pipeline import build
+    from tensorkiln.runtime.engine import Engine
+    from tensorkiln.runtime.pictures import Preprocess
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccuracyError",
+    "BuildError",
+    "CalibrationError",
+    "DeviceError",
+    "Engine",
+    "EngineFileError",
+    "InputError",
+    "KilnError",
+    "KilnWarning",
+    "MissingDependencyError",
+    "ModelError",
+    "OptionError",
+    "OutOfMemoryError",
+    "Preprocess",
+    "WriteError",
+    "__version__",
+    "build",
+    "load",
+]
+
+_HOMES = {
+    "Engine": "runtime.engine",
+    "Preprocess": "runtime.pictures",
+    "build": "builder.pipeline",
+    "load": "builder.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""From a model to an engine. `pipeline` holds the steps; importing this package imports none of them."""

@@ -1,0 +1,1 @@
+"""Loads a plan and runs it. Needs none of the packages that a build needs."""
