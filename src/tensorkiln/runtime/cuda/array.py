@@ -1,0 +1,126 @@
+"""An array in GPU memory."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.cuda import dlpack
+from tensorkiln.runtime.cuda.device import Device
+from tensorkiln.runtime.cuda.driver import check, cu
+from tensorkiln.runtime.cuda.memory import UNKNOWN_STREAM, Block
+from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, LEGACY_STREAM, Event, stream_handle
+
+
+class DeviceArray:
+    """A dense, row-major array on a GPU, which may still be in the making.
+
+    `torch.from_dlpack(array)` and `cupy.from_dlpack(array)` share its memory, and make their current stream
+    wait for it. `array.numpy()` waits, and copies it to the host.
+    """
+
+    __slots__ = ("__weakref__", "_device", "_owner", "_ready", "_stream", "address", "dtype", "shape")
+
+    def __init__(
+        self,
+        device: Device,
+        address: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        owner: object = None,
+        stream: int | None = None,
+        ready: Event | None = None,
+    ) -> None:
+        """`owner` keeps the memory alive. Its content is complete at `ready`, or else in `stream`'s order."""
+        self._device = device
+        self.address = address
+        self.shape = shape
+        self.dtype = dtype
+        self._owner = owner
+        self._stream = stream
+        self._ready = ready
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self._device.index}"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def numpy(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        if array.nbytes:
+            with self._device:
+                self._hold_back(DEFAULT_STREAM)
+                check(cu.cuMemcpyDtoHAsync, array.ctypes.data, self.address, array.nbytes, DEFAULT_STREAM)
+                check(cu.cuStreamSynchronize, DEFAULT_STREAM)
+        return array
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("An array on the GPU cannot become a NumPy array without a copy.")
+        return np.asarray(self.numpy(), dtype)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        self._note_user(UNKNOWN_STREAM)
+        finished = self._stream is None or (self._ready is not None and self._ready.closed)
+        return self._interface() | {"stream": None if finished else self._stream or LEGACY_STREAM}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self._device.index
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if dl_device is not None and dl_device[0] == dlpack.CPU and copy is not False:
+            return self.numpy().__dlpack__(max_version=max_version)
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError(f"The array can only be shared where it is, on {self.device}.")
+        if stream == UNKNOWN_STREAM:
+            self._note_user(UNKNOWN_STREAM)
+        else:
+            with self._device:
+                self._hold_back(stream_handle(stream or DEFAULT_STREAM))
+        versioned = max_version is not None and max_version[0] >= 1
+        return dlpack.export(self, self._interface(), self._device.index, versioned)
+
+    def _interface(self) -> dict[str, Any]:
+        data = (self.address if self.size else 0, False)
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": None}
+
+    def _note_user(self, stream: int) -> None:
+        if isinstance(self._owner, Block):
+            self._owner.streams.add(stream)
+
+    def _hold_back(self, stream: int) -> None:
+        """Makes later work in `stream` wait for the content. Needs the device's context to be current."""
+        self._note_user(stream)
+        if self._ready is not None:
+            if not self._ready.closed:
+                self._ready.hold_back(stream)
+        elif self._stream is not None and self._stream != stream:
+            with Event(self._device) as event:
+                event.record(self._stream)
+                event.hold_back(stream)

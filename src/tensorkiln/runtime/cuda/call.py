@@ -1,0 +1,232 @@
+"""The state of one call: where each tensor lies, and what was borrowed for it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorkiln.engine.cuda_plan import GpuSegment
+from tensorkiln.engine.errors import InputError
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.cuda.array import DeviceArray
+from tensorkiln.runtime.cuda.driver import check, cu
+from tensorkiln.runtime.cuda.memory import Block
+from tensorkiln.runtime.cuda.program import Instance, Program
+from tensorkiln.runtime.cuda.staging import Lane
+from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, Event, is_capturing
+
+Tensor: TypeAlias = Array | DeviceArray
+_KERNEL_ALIGNMENT = 16
+
+
+class Call:
+    """Moves tensors to where each segment needs them, all in one stream. Needs a current context."""
+
+    def __init__(
+        self,
+        program: Program,
+        feeds: Mapping[str, Tensor],
+        out: Mapping[str, Tensor],
+        stream: int | None,
+        borrow_lane: Callable[[], Lane],
+    ) -> None:
+        self._program = program
+        self._borrow_lane = borrow_lane
+        self._out = out
+        self._host: dict[str, Array] = {}
+        self._device: dict[str, DeviceArray] = {}
+        self._blocks: dict[str, Block] = {}
+        self._ready: Event | None = None  # passes when all that is queued so far has run
+        self.lane: Lane | None = None
+        for name, value in feeds.items():
+            if isinstance(value, DeviceArray):
+                self._device[name] = value
+            else:
+                self._host[name] = value
+        self._returns_device = bool(self._device)
+        self._borrowed = [*self._device.values(), *(a for a in out.values() if isinstance(a, DeviceArray))]
+        if stream is None and self._borrowed:
+            stream = self._borrowed[0]._stream or DEFAULT_STREAM
+        self._capturing = stream is not None and is_capturing(stream)
+        self.stream: int = self._lane().stream if stream is None else stream
+
+    def start(self) -> None:
+        """Puts the call after whatever makes or still uses the caller's GPU tensors."""
+        for array in self._borrowed:
+            if array._device is not self._program.device and array.size:
+                raise InputError(
+                    f"A tensor is on {array.device}, but the engine is on {self._program.device}.",
+                    hint=f'Move the tensor, or load the engine with device="{array.device}".',
+                )
+            if not self._capturing and array.size:
+                array._hold_back(self.stream)
+
+    def prepare(self, index: int, segment: GpuSegment) -> tuple[Instance, list[int]]:
+        """Brings a segment's inputs to the device and finds room for its outputs. Gives their addresses."""
+        shapes = []
+        for port in segment.inputs:
+            value = self._value(port.name)
+            if value.dtype != port.dtype:
+                raise InputError(
+                    f"{port.name!r} has the type {value.dtype}, but the engine takes {port.dtype}.",
+                    hint=f"Convert it to {port.dtype}.",
+                )
+            shapes.append(value.shape)
+        instance = self._program.instance(index, tuple(shapes))
+        ports = [self._on_device(port.name).address for port in segment.inputs]
+        for output in instance.layout.outputs:
+            array = self._out.get(output.name)
+            if array is not None:
+                _check_out(output.name, array, output.shape, output.dtype)
+            if isinstance(array, DeviceArray) and self._can_write(array):
+                self._device[output.name] = array
+            else:
+                array = self._allocate(output.name, output.shape, output.dtype, output.nbytes)
+            ports.append(array.address)
+        return instance, ports
+
+    def launch(self, instance: Instance, ports: Sequence[int]) -> None:
+        if self._capturing:
+            self._program.capture(instance, ports, self.stream)
+        else:
+            self._ready = self._program.launch(instance, ports, self.stream, self._borrowed)
+
+    def fetch(self, names: Sequence[str]) -> dict[str, Array]:
+        """These tensors as NumPy arrays."""
+        copies = []
+        for name in names:
+            if name not in self._host:
+                array = self._value(name)
+                assert isinstance(array, DeviceArray)
+                self._host[name] = np.empty(array.shape, array.dtype)
+                copies.append((self._host[name], array.address))
+        if copies:
+            self._lane().download(copies, self.stream)
+        return {name: self._host[name] for name in names}
+
+    def store(self, arrays: Mapping[str, Array]) -> None:
+        self._host.update(arrays)
+
+    def finish(self, names: Sequence[str], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs, none of which shares memory with an input or with the engine."""
+        results: dict[str, Tensor] = {}
+        copies: list[tuple[Array, int]] = []
+        for name in names:
+            value, target = self._value(name), self._out.get(name)
+            if target is not None:
+                _check_out(name, target, value.shape, value.dtype)
+            if isinstance(target, DeviceArray) or (target is None and self._returns_device):
+                results[name] = self._deliver(name, target)
+            elif isinstance(value, DeviceArray):
+                array = np.empty(value.shape, value.dtype) if target is None else target
+                copies.append((array, value.address))
+                results[name] = array
+            elif target is not None:
+                np.copyto(target, value)
+                results[name] = target
+            else:
+                results[name] = value.copy() if name in inputs else value
+        if copies or self.lane:
+            self._lane().download(copies, self.stream)
+            for block in self._blocks.values():
+                block.streams.clear()
+        elif self._ready is None and not self._capturing:
+            self._ready = self._program.fence(self.stream, self._borrowed)
+        return {
+            name: self._hand_over(name, value) if isinstance(value, DeviceArray) else value
+            for name, value in results.items()
+        }
+
+    def abandon(self) -> None:
+        """After a failure, waits for what was queued, since nothing else keeps its memory alive."""
+        if not self._capturing:
+            cu.cuStreamSynchronize(self.stream)
+        if self.lane is not None:
+            self.lane.reset()
+
+    def release(self) -> None:
+        """Returns the borrowed blocks, last first, so that the next call gets the same addresses."""
+        while self._blocks:
+            block = self._blocks.popitem()[1]
+            if self._capturing:
+                self._program.pin(block)
+            else:
+                self._program.pool.give(block)
+
+    def _value(self, name: str) -> Tensor:
+        value = self._host[name] if name in self._host else self._device.get(name)
+        if value is None:
+            raise InputError(f"The input {name!r} is missing.", hint="Pass every input of the engine.")
+        return value
+
+    def _lane(self) -> Lane:
+        if self.lane is None:
+            if self._capturing:
+                raise InputError(
+                    "A call that passes data through the host cannot be captured into a CUDA graph.",
+                    hint="Pass only GPU tensors, to an engine with no layer on the CPU.",
+                )
+            self.lane = self._borrow_lane()
+        return self.lane
+
+    def _allocate(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> DeviceArray:
+        block = self._blocks[name] = self._program.pool.take(nbytes, self.stream, name)
+        array = self._device[name] = DeviceArray(self._program.device, block.address, shape, dtype, block)
+        return array
+
+    def _on_device(self, name: str) -> DeviceArray:
+        array = self._device.get(name)
+        if array is None:
+            value = self._host[name]
+            array = self._allocate(name, value.shape, value.dtype, value.nbytes)
+            self._lane().upload(array.address, value, self.stream)
+        elif array.address % _KERNEL_ALIGNMENT:
+            array = self._copy(self._allocate(name, array.shape, array.dtype, array.nbytes), array)
+        return array
+
+    def _copy(self, target: DeviceArray, source: DeviceArray) -> DeviceArray:
+        if source.nbytes and target.address != source.address:
+            check(cu.cuMemcpyDtoDAsync, target.address, source.address, source.nbytes, self.stream)
+            self._ready = None
+        return target
+
+    def _can_write(self, array: DeviceArray) -> bool:
+        """Whether kernels may store into the caller's array: it is aligned, and overlaps no other."""
+        start, end = array.address, array.address + array.nbytes
+        sharers = sum(each.address < end and start < each.address + each.nbytes for each in self._borrowed)
+        return start % _KERNEL_ALIGNMENT == 0 and sharers <= 1
+
+    def _deliver(self, name: str, target: DeviceArray | None) -> DeviceArray:
+        array = self._on_device(name)
+        if target is not None:
+            return self._copy(target, array)
+        if name in self._blocks:
+            return array
+        return self._copy(self._allocate(name, array.shape, array.dtype, array.nbytes), array)
+
+    def _hand_over(self, name: str, array: DeviceArray) -> DeviceArray:
+        """Marks an output with the point at which it is complete. Its block, if it has one, goes with it."""
+        if name in self._out:
+            array = DeviceArray(array._device, array.address, array.shape, array.dtype, array)
+        elif not self._capturing:
+            weakref.finalize(array, self._program.pool.give, self._blocks.pop(name)).atexit = False
+        if self.lane is None:
+            array._stream, array._ready = self.stream, self._ready
+        return array
+
+
+def _check_out(name: str, array: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if array.shape != shape or array.dtype != dtype:
+        raise InputError(
+            f"The array given for the output {name!r} is {array.dtype} of shape {array.shape}, "
+            f"but the output is {dtype} of shape {shape}.",
+            hint="Pass an array of exactly that type and shape, or leave `out` out.",
+        )
+    if isinstance(array, np.ndarray) and not (array.flags.c_contiguous and array.flags.writeable):
+        raise InputError(
+            f"The array given for the output {name!r} is strided or read-only.",
+            hint="Pass a contiguous array that can be written.",
+        )

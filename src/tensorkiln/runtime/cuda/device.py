@@ -1,0 +1,120 @@
+"""GPUs, their contexts, and the ownership of what the driver creates in them."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+from tensorkiln.engine.errors import DeviceError, KilnError
+from tensorkiln.runtime.cuda.driver import check, cu, initialize
+
+
+class Device:
+    """One GPU. Inside `with device:` its primary context, which PyTorch and CuPy use too, is current."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._handle = check(cu.cuDeviceGet, index)
+        self.name: str = check(cu.cuDeviceGetName, 256, self._handle).split(b"\0")[0].decode(errors="replace")
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.target = f"sm_{major}{minor}"
+        self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
+        self.integrated = bool(self.attribute("INTEGRATED"))
+        self.total_memory = int(check(cu.cuDeviceTotalMem, self._handle))
+
+    def __repr__(self) -> str:
+        return f"cuda:{self.index} ({self.name}, {self.target})"
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """Taken at first use, since a context costs memory, and kept for the life of the process."""
+        return check(cu.cuDevicePrimaryCtxRetain, self._handle)
+
+    def __enter__(self) -> Self:
+        check(cu.cuCtxPushCurrent, self.context)
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            check(cu.cuCtxPopCurrent)
+        else:
+            cu.cuCtxPopCurrent()  # a second failure must not hide the first
+
+    def attribute(self, name: str) -> int:
+        """The value of CU_DEVICE_ATTRIBUTE_`name`."""
+        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute, key, self._handle))
+
+    def free_memory(self) -> int:
+        with self:
+            return int(check(cu.cuMemGetInfo)[0])
+
+    def synchronize(self) -> None:
+        with self:
+            check(cu.cuCtxSynchronize)
+
+    def release(self, destroy: Callable[..., object], *handle: object) -> None:
+        """Calls `destroy` in the context. Its status is dropped: only an earlier fault can make it fail."""
+        (status,) = cu.cuCtxPushCurrent(self.context)
+        destroy(*handle)
+        if not status:
+            cu.cuCtxPopCurrent()
+
+
+class Resource:
+    """An object of the driver's, destroyed by `close`, at the end of a `with` block, or when collected."""
+
+    def __init__(self, device: Device, destroy: Callable[[Any], object], *create: Any) -> None:
+        """`create` is the driver's function that makes the object, followed by its arguments."""
+        self.device = device
+        with device:
+            self.handle = check(*create)
+            self._finalizer = weakref.finalize(self, device.release, destroy, self.handle)
+        self._finalizer.atexit = False
+
+    @property
+    def closed(self) -> bool:
+        return not self._finalizer.alive
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def driver_version() -> str:
+    """The CUDA version that the driver implements, as "13.0"."""
+    version = initialize()
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def device_count() -> int:
+    """The number of usable GPUs: 0 without cuda-bindings, a driver or a card."""
+    try:
+        initialize()
+        return int(check(cu.cuDeviceGetCount))
+    except KilnError:
+        return 0
+
+
+def available() -> bool:
+    return device_count() > 0
+
+
+@functools.cache
+def find_device(index: int, /) -> Device:
+    """The GPU with this index, or an error that says why there is none."""
+    initialize()
+    count = check(cu.cuDeviceGetCount)
+    if not 0 <= index < count:
+        raise DeviceError(
+            f"There is no GPU with index {index}: the driver sees {count}.",
+            hint="Indices start at 0, and count only the cards in CUDA_VISIBLE_DEVICES.",
+        )
+    return Device(index)

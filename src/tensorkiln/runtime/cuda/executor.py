@@ -1,0 +1,220 @@
+"""Runs a plan's segments, on the GPU and between them on the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import queue
+import statistics
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment
+from tensorkiln.engine.errors import DeviceError, InputError, OptionError, OutOfMemoryError, did_you_mean
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.cuda.array import DeviceArray
+from tensorkiln.runtime.cuda.call import Call, Tensor
+from tensorkiln.runtime.cuda.device import Device
+from tensorkiln.runtime.cuda.foreign import as_device_array
+from tensorkiln.runtime.cuda.profile import TaskTime, profile_tasks
+from tensorkiln.runtime.cuda.program import Instance, Program
+from tensorkiln.runtime.cuda.staging import Lane, copy_workers
+from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, stream_handle, time_repeats
+
+_LANES = 3  # one call uploads, one computes and one downloads
+_GpuProbe: TypeAlias = Callable[[Instance, Sequence[int]], None]
+_CpuProbe: TypeAlias = Callable[[CpuSegment, Callable[[], object]], None]
+
+
+class CudaExecutor:
+    """A plan, loaded on one GPU. Safe from any thread."""
+
+    def __init__(self, plan: CudaPlan, tensors: Mapping[str, Array], device: Device) -> None:
+        self.plan = plan
+        self.device = device
+        self._cpu = {
+            index: _cpu_program(segment, tensors)
+            for index, segment in enumerate(plan.segments)
+            if isinstance(segment, CpuSegment)
+        }
+        self._program = Program(plan, tensors, device)
+        self._workers = copy_workers()
+        self._lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
+        for _ in range(_LANES):
+            self._lanes.put(None)  # made at first need
+        self._gate = threading.Lock()
+        self._quiet = threading.Condition(self._gate)
+        self._calls = 0
+        self._closed = False
+        self._finalizer = weakref.finalize(self, _release, self._program, self._lanes, self._workers)
+        self._finalizer.atexit = False
+
+    @property
+    def arena_bytes(self) -> int:
+        """The size of the arena, which grows to fit the largest shapes run so far."""
+        return self._program.arena_bytes
+
+    def run(
+        self, feeds: Mapping[str, Any], *, stream: Any = None, out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Runs the plan. NumPy arrays give NumPy arrays; GPU tensors give `DeviceArray`s, without waiting.
+
+        The work goes to `stream`, or else to the stream of the first GPU tensor. `out` names arrays, on the
+        GPU or the host, that receive outputs.
+        """
+        return self._run(feeds, stream, out or {})
+
+    def samples(self, feeds: Mapping[str, Any], *, repeats: int = 50, warmup: int = 5) -> list[float]:
+        """The microseconds of each of `repeats` replays, with the inputs already on the GPU.
+
+        The time of CPU segments is added, but not that of the copies to and from them.
+        """
+        _check_counts(repeats, warmup)
+        parts: list[list[float]] = [[0.0] * (warmup + repeats)]
+
+        def on_gpu(instance: Instance, ports: Sequence[int]) -> None:
+            replay = functools.partial(self._program.bound_graph(instance, ports).launch, DEFAULT_STREAM)
+            parts.append(time_repeats(self.device, replay, DEFAULT_STREAM, warmup + repeats))
+
+        self._run(feeds, None, {}, (on_gpu, lambda _, work: parts.append(_clock(work, warmup + repeats))))
+        return [sum(times) for times in zip(*parts, strict=True)][warmup:]
+
+    def time(self, feeds: Mapping[str, Any], *, repeats: int = 50, warmup: int = 5) -> float:
+        """The median of `samples`, in microseconds."""
+        return statistics.median(self.samples(feeds, repeats=repeats, warmup=warmup))
+
+    def profile(self, feeds: Mapping[str, Any], *, repeats: int = 15) -> list[TaskTime]:
+        """The time of each kernel and each CPU segment, when they run one at a time."""
+        _check_counts(repeats, 0)
+        rows: list[TaskTime] = []
+
+        def on_gpu(instance: Instance, ports: Sequence[int]) -> None:
+            nodes = self._program.nodes(instance, ports)
+            rows.extend(profile_tasks(self.device, instance.layout, nodes, repeats))
+
+        def on_cpu(segment: CpuSegment, work: Callable[[], object]) -> None:
+            rows.append(TaskTime(segment.outputs, statistics.median(_clock(work, repeats)), device="cpu"))
+
+        self._run(feeds, None, {}, (on_gpu, on_cpu))
+        return rows
+
+    def close(self) -> None:
+        """Waits for the calls under way, and frees everything but the outputs that callers still hold."""
+        with self._quiet:
+            self._closed = True
+            self._quiet.wait_for(lambda: not self._calls)
+        self._cpu.clear()
+        self._finalizer()
+
+    def _run(
+        self,
+        feeds: Mapping[str, Any],
+        stream: Any,
+        out: Mapping[str, Any],
+        probes: tuple[_GpuProbe, _CpuProbe] | None = None,
+    ) -> dict[str, Any]:
+        handle = None if stream is None else stream_handle(stream)
+        inputs = {name: as_device_array(value, handle) or np.asarray(value) for name, value in feeds.items()}
+        targets = {name: self._target(name, value, handle) for name, value in out.items()}
+        with self._gate:
+            if self._closed:
+                raise DeviceError("The engine is closed.", hint="Load it again.")
+            self._calls += 1
+        try:
+            with self.device:
+                call = Call(self._program, inputs, targets, handle, self._borrow_lane)
+                try:
+                    call.start()
+                    self._run_segments(call, probes)
+                    return call.finish(self.plan.outputs, inputs)
+                except BaseException:
+                    call.abandon()
+                    raise
+                finally:
+                    call.release()
+                    if call.lane is not None:
+                        self._lanes.put(call.lane)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"The host ran out of memory. {error}", hint="Use a smaller batch."
+            ) from error
+        finally:
+            with self._gate:
+                self._calls -= 1
+                if self._closed:
+                    self._quiet.notify_all()
+
+    def _run_segments(self, call: Call, probes: tuple[_GpuProbe, _CpuProbe] | None) -> None:
+        for index, segment in enumerate(self.plan.segments):
+            if isinstance(segment, GpuSegment):
+                instance, ports = call.prepare(index, segment)
+                call.launch(instance, ports)
+                if probes:
+                    with self._program.lock:
+                        self._program.drain()
+                        probes[0](instance, ports)
+            else:
+                work = functools.partial(self._cpu[index], call.fetch(segment.inputs))
+                call.store(work())
+                if probes:
+                    probes[1](segment, work)
+
+    def _target(self, name: str, value: Any, stream: int | None) -> Tensor:
+        if name not in self.plan.outputs:
+            raise InputError(
+                f"The engine has no output {name!r}.", hint=did_you_mean(name, self.plan.outputs)
+            )
+        array = as_device_array(value, stream, writable=True) or value
+        if not isinstance(array, np.ndarray | DeviceArray):
+            raise InputError(
+                f"The output {name!r} cannot be written into a {type(value).__name__}.",
+                hint="Pass a NumPy array or a tensor on the GPU.",
+            )
+        return array
+
+    def _borrow_lane(self) -> Lane:
+        lane = self._lanes.get()
+        if lane is None:
+            with contextlib.ExitStack() as undo:
+                undo.callback(self._lanes.put, None)
+                lane = Lane(self.device, self._workers)
+                undo.pop_all()
+        return lane
+
+
+def _cpu_program(
+    segment: CpuSegment, tensors: Mapping[str, Array]
+) -> Callable[[Mapping[str, Array]], Mapping[str, Array]]:
+    from tensorkiln.runtime.cpu import CpuProgram
+
+    return CpuProgram(segment.plan, tensors).run
+
+
+def _release(program: Program, lanes: queue.LifoQueue[Lane | None], workers: ThreadPoolExecutor) -> None:
+    program.close()
+    while not lanes.empty():
+        if lane := lanes.get():
+            lane.close()
+    workers.shutdown(wait=False)
+
+
+def _clock(work: Callable[[], object], count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        start = perf_counter()
+        work()
+        times.append((perf_counter() - start) * 1e6)
+    return times
+
+
+def _check_counts(repeats: int, warmup: int) -> None:
+    if repeats < 1 or warmup < 0:
+        raise OptionError(
+            f"Cannot time {repeats} repeats after {warmup} warm-up runs.", hint="Ask for one repeat or more."
+        )

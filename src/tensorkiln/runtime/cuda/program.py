@@ -1,0 +1,158 @@
+"""A plan's kernels, constants, arena and graphs on one device."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.engine.cuda_plan import CudaPlan, GpuSegment
+from tensorkiln.engine.weights import Array, Weight
+from tensorkiln.runtime.cuda.device import Device
+from tensorkiln.runtime.cuda.graph import Function, Graph, Node, launch_in_order
+from tensorkiln.runtime.cuda.layout import Layout
+from tensorkiln.runtime.cuda.memory import Buffer, Pool, aligned
+from tensorkiln.runtime.cuda.streams import Event, Timeline
+
+_SHAPES_KEPT = 32  # for each segment
+
+
+class Instance:
+    """A segment at one set of shapes: its layout and, once it has run, its graph."""
+
+    def __init__(self, index: int, layout: Layout) -> None:
+        self.index = index
+        self.layout = layout
+        self.uses = layout.port_uses()
+        self.graph: Graph | None = None
+        self.arena: Buffer | None = None  # these two are what the graph points to
+        self.ports: Sequence[int] = ()
+
+    def drop_graph(self) -> None:
+        graph, self.graph, self.arena = self.graph, None, None
+        if graph:
+            graph.close()
+
+
+class Program:
+    """Launches segments. They share one arena, so they take turns on the GPU whatever their streams.
+
+    Safe from any thread. The methods need the device's context to be current.
+    """
+
+    def __init__(self, plan: CudaPlan, tensors: Mapping[str, Array], device: Device) -> None:
+        self.device = device
+        self.lock = threading.RLock()
+        self.pool = Pool(device)
+        self._segments = {i: each for i, each in enumerate(plan.segments) if isinstance(each, GpuSegment)}
+        self._instances: dict[int, OrderedDict[object, Instance]] = {i: OrderedDict() for i in self._segments}
+        self._timeline = Timeline(device)
+        self._arena: Buffer | None = None
+        self._captured: set[object] = set()  # what the caller's own graphs point to
+        with contextlib.ExitStack() as stack:
+            self._functions = [stack.enter_context(Function(device, kernel)) for kernel in plan.kernels]
+            self._constants = self._upload(tensors, stack)
+            self._stack = stack.pop_all()
+
+    def _upload(self, tensors: Mapping[str, Array], stack: contextlib.ExitStack) -> dict[int, list[int]]:
+        arrays: dict[Weight, Array] = {}
+        offsets: dict[Weight, int] = {}
+        end = 0
+        for segment in self._segments.values():
+            for weight in segment.constants:
+                if weight not in arrays:
+                    arrays[weight], offsets[weight] = weight.resolve(tensors), end
+                    end += aligned(arrays[weight].nbytes)
+        buffer = stack.enter_context(Buffer(self.device, end, "the weights"))
+        for weight, array in arrays.items():
+            buffer.upload(array, offsets[weight])
+        return {
+            index: [buffer.address + offsets[weight] for weight in segment.constants]
+            for index, segment in self._segments.items()
+        }
+
+    @property
+    def arena_bytes(self) -> int:
+        return self._arena.nbytes if self._arena else 0
+
+    def instance(self, index: int, shapes: tuple[tuple[int, ...], ...]) -> Instance:
+        with self.lock:
+            known = self._instances[index]
+            if found := known.get(shapes):
+                known.move_to_end(shapes)
+                return found
+            found = known[shapes] = Instance(index, Layout(self._segments[index], shapes))
+            if len(known) > _SHAPES_KEPT:
+                known.popitem(last=False)[1].drop_graph()
+            return found
+
+    def launch(self, instance: Instance, ports: Sequence[int], stream: int, keep: object) -> Event:
+        """Queues a segment on the inputs and outputs at `ports`, and holds `keep` until it has run."""
+        with self.lock:
+            graph = self.bound_graph(instance, ports)
+            self._timeline.begin(stream)
+            graph.launch(stream)
+            return self._timeline.end(stream, keep)
+
+    def capture(self, instance: Instance, ports: Sequence[int], stream: int) -> None:
+        """Adds a segment to the caller's own graph."""
+        with self.lock:
+            launch_in_order(self.nodes(instance, ports), stream)
+            self.pin(self._arena)
+
+    def pin(self, memory: object) -> None:
+        """Keeps memory that a caller's graph points to, until `close`."""
+        self._captured.add(memory)
+
+    def fence(self, stream: int, keep: object) -> Event:
+        """Holds `keep` until all that is queued in `stream` has run."""
+        with self.lock:
+            self._timeline.begin(stream)
+            return self._timeline.end(stream, keep)
+
+    def drain(self) -> None:
+        with self.lock:
+            self._timeline.drain()
+
+    def bound_graph(self, instance: Instance, ports: Sequence[int]) -> Graph:
+        """The instance's graph, pointed at `ports`. The caller holds the lock."""
+        if instance.graph is None or instance.arena is not self._arena:
+            instance.drop_graph()
+            instance.graph = Graph(self.device, self.nodes(instance, ports))
+            instance.arena = self._arena
+        elif ports != instance.ports:
+            held, instance.ports = instance.ports, ()  # unknown, should the update fail halfway
+            changed = [port for port, address in enumerate(ports) if not held or held[port] != address]
+            instance.graph.update([(*use, ports[port]) for port in changed for use in instance.uses[port]])
+        instance.ports = ports
+        return instance.graph
+
+    def nodes(self, instance: Instance, ports: Sequence[int]) -> list[Node]:
+        arena = self._reserve(instance.layout)
+        return instance.layout.nodes(self._functions, ports, self._constants[instance.index], arena.address)
+
+    def _reserve(self, layout: Layout) -> Buffer:
+        if self._arena is not None and self._arena.nbytes >= layout.arena_bytes:
+            return self._arena
+        self._timeline.drain()
+        self._drop_arena()
+        if layout.arena_bytes > self.device.free_memory():
+            self.pool.trim()
+        self._arena = Buffer(self.device, layout.arena_bytes, layout.arena_purpose())
+        return self._arena
+
+    def _drop_arena(self) -> None:
+        for known in self._instances.values():
+            for instance in known.values():
+                instance.drop_graph()
+        arena, self._arena = self._arena, None
+        if arena is not None and arena not in self._captured:
+            arena.close()
+
+    def close(self) -> None:
+        self._timeline.close()
+        self._captured.clear()
+        self._drop_arena()
+        self.pool.close()
+        self._stack.close()

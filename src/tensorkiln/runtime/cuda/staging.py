@@ -1,0 +1,134 @@
+"""Copies between NumPy arrays and the device, through pinned memory."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.cuda.device import Device, Resource
+from tensorkiln.runtime.cuda.driver import check, cu
+from tensorkiln.runtime.cuda.memory import aligned, locate
+from tensorkiln.runtime.cuda.streams import Stream
+
+_CHUNK = 2 << 20
+_WINDOW = 64 << 20  # the most pinned memory that one lane holds
+
+
+def copy_workers() -> ThreadPoolExecutor:
+    """Threads for large copies, which one core cannot make as fast as the bus takes them."""
+    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "tensorkiln-copy")
+
+
+class _Pinned(Resource):
+    def __init__(self, device: Device, nbytes: int) -> None:
+        super().__init__(device, cu.cuMemFreeHost, cu.cuMemHostAlloc, nbytes, 0)
+        self.address = int(self.handle)
+        self.nbytes = nbytes
+
+
+class Lane:
+    """A stream and pinned memory for one call at a time. Its copies overlap other calls' kernels.
+
+    The methods need the device's context to be current. A call uses one stream throughout, and ends with
+    `download` or `reset`.
+    """
+
+    def __init__(self, device: Device, workers: ThreadPoolExecutor) -> None:
+        self._device = device
+        self._workers = workers
+        self._stream = Stream(device)
+        self.stream = int(self._stream.handle)
+        self._pinned: _Pinned | None = None
+        self._used = 0
+        self._arrivals: list[tuple[int, int, int]] = []  # host address, pinned address, bytes
+        self._arrays: list[Array] = []  # alive until their copies have ended
+
+    def upload(self, address: int, array: Array, stream: int) -> None:
+        array = np.asarray(array, order="C")
+        source = array.ctypes.data
+        if _is_pinned(source, array.nbytes):
+            self._arrays.append(array)
+            check(cu.cuMemcpyHtoDAsync, address, source, array.nbytes, stream)
+            return
+        for start, staged, nbytes in self._windows(array.nbytes, stream):
+            for offset, size in self._copy(staged, source + start, nbytes):
+                check(cu.cuMemcpyHtoDAsync, address + start + offset, staged + offset, size, stream)
+
+    def download(self, copies: Sequence[tuple[Array, int]], stream: int) -> None:
+        """Fills each dense array from its device address, and waits for the stream."""
+        for array, address in copies:
+            target = array.ctypes.data
+            self._arrays.append(array)
+            if _is_pinned(target, array.nbytes):
+                check(cu.cuMemcpyDtoHAsync, target, address, array.nbytes, stream)
+                continue
+            for start, staged, nbytes in self._windows(array.nbytes, stream):
+                check(cu.cuMemcpyDtoHAsync, staged, address + start, nbytes, stream)
+                self._arrivals.append((target + start, staged, nbytes))
+        self._flush(stream)
+        self._arrays.clear()
+
+    def reset(self) -> None:
+        """Forgets the copies of a call that failed, once its stream is idle."""
+        self._arrivals.clear()
+        self._arrays.clear()
+        self._used = 0
+
+    def close(self) -> None:
+        self._stream.close()
+        if self._pinned:
+            self._pinned.close()
+
+    def _flush(self, stream: int) -> None:
+        check(cu.cuStreamSynchronize, stream)
+        while self._arrivals:
+            for _ in self._copy(*self._arrivals.pop()):
+                pass
+        self._used = 0
+
+    def _windows(self, total: int, stream: int) -> Iterator[tuple[int, int, int]]:
+        """Pinned room for `total` bytes, in as few parts as fit: offset, pinned address and size of each."""
+        for start in range(0, total, _WINDOW):
+            nbytes = min(total - start, _WINDOW)
+            needed = self._used + nbytes
+            if self._pinned is None or needed > self._pinned.nbytes:
+                self._flush(stream)
+                self._pinned = self._grown(min(1 << needed.bit_length(), _WINDOW))
+            staged = self._pinned.address + self._used
+            self._used += aligned(nbytes)
+            yield start, staged, nbytes
+
+    def _grown(self, nbytes: int) -> _Pinned:
+        old, self._pinned = self._pinned, None
+        if old and old.nbytes >= nbytes:
+            return old
+        if old:
+            old.close()
+        return _Pinned(self._device, max(nbytes, 1 << 16))
+
+    def _copy(self, target: int, source: int, nbytes: int) -> Iterator[tuple[int, int]]:
+        """Copies host memory, and yields the offset and size of each chunk once it is there."""
+        if nbytes <= _CHUNK:
+            ctypes.memmove(target, source, nbytes)
+            yield 0, nbytes
+            return
+        chunks = [(offset, min(_CHUNK, nbytes - offset)) for offset in range(0, nbytes, _CHUNK)]
+        jobs = [self._workers.submit(ctypes.memmove, target + at, source + at, size) for at, size in chunks]
+        try:
+            for job, chunk in zip(jobs, chunks, strict=True):
+                job.result()
+                yield chunk
+        finally:
+            for job in jobs:  # none may outlive the memory that it copies
+                job.result()
+
+
+def _is_pinned(address: int, nbytes: int) -> bool:
+    """Whether the bus can reach this host memory directly. Small copies are not worth the question."""
+    found = locate(address) if nbytes >= 1 << 17 else None
+    return found is not None and found.on_host and found.remaining >= nbytes

@@ -1,0 +1,182 @@
+"""The GPU runtime on a real card, beside PyTorch and CuPy."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx.parser
+import pytest
+from onnx import numpy_helper
+
+import tensorkiln as tk
+from tensorkiln.runtime.cuda import find_device
+
+pytestmark = pytest.mark.gpu
+
+MODEL = """<ir_version: 10, opset_import: ["": 18]>
+branches (float[n, 16, 8, 8] x) => (float[n, 16, 8, 8] y) {
+    a = Conv<pads = [1, 1, 1, 1]>(x, wa)
+    r = Relu(a)
+    b = Conv(x, wb)
+    c = Conv(r, wc)
+    y = Add(b, c)
+}"""
+SPIN = 200_000_000  # GPU clocks: long enough for a missing wait to show
+
+
+def images(count, seed=0):
+    """Small integers, like the weights, so that every sum is exact."""
+    return np.random.default_rng(seed).integers(-3, 4, (count, 16, 8, 8)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    model, rng = onnx.parser.parse_model(MODEL), np.random.default_rng(0)
+    for name, size in (("wa", 3), ("wb", 1), ("wc", 1)):
+        weight = rng.integers(-1, 2, (16, 16, size, size)).astype(np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(weight, name))
+    path = tmp_path_factory.mktemp("engine") / "branches.kiln"
+    tk.build(model, device="cpu", targets=[find_device(0).target]).save(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def engine(path):
+    with tk.load(path, device="cuda") as engine:
+        assert {layer["device"] for layer in engine.report["layers"]} == {"cuda"}
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def right(path):
+    """Asserts that `y` is the model's answer to `x`."""
+    reference = tk.load(path, device="cpu")
+    return lambda y, x: np.testing.assert_array_equal(y, reference.run(x)["y"], strict=True)
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+def test_any_batch_from_the_host(engine, right):
+    inputs = [images(count, count) for count in (2, 1, 37, 2, 3000, 5)]
+    for y, x in [(engine.run(x)["y"], x) for x in inputs]:
+        right(y, x)
+
+
+def test_the_driver_takes_programmatic_edges(engine):
+    engine.run(images(2))
+    executor = engine._executor
+    graph = executor._program.instance(0, ((2, 16, 8, 8),)).graph
+    assert graph.early_start == any(kernel.early_start for kernel in executor.plan.kernels)
+
+
+def test_pytorch_tensors_of_every_kind(engine, right, torch):
+    x = images(3)
+    plain = torch.from_numpy(x).cuda()
+    shifted = torch.empty(x.size + 1, device="cuda")[1:].view_as(plain).copy_(plain)
+    strided = plain.contiguous(memory_format=torch.channels_last)
+    for tensor in (plain, shifted, strided, plain.clone().requires_grad_()):
+        y = engine.run(tensor)["y"]
+        shared = torch.from_dlpack(y)
+        assert shared.data_ptr() == y.address
+        right(shared.cpu().numpy(), x)
+        right(torch.as_tensor(y, device="cuda").cpu().numpy(), x)
+    out = torch.zeros_like(plain)
+    engine.run(plain, out={"y": out})
+    right(out.cpu().numpy(), x)
+
+
+def test_pinned_arrays(engine, right, torch):
+    x = torch.from_numpy(images(100)).pin_memory().numpy()
+    y = torch.zeros(x.shape).pin_memory().numpy()
+    engine.run(x, out={"y": y})
+    right(y, x)
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_streams_wait_for_each_other(engine, right, torch, elsewhere):
+    maker, runner, reader = (torch.cuda.Stream() for _ in range(3))
+    source = torch.from_numpy(images(4)).cuda()
+    x = torch.zeros_like(source)
+    engine.run(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(maker):
+        torch.cuda._sleep(SPIN)
+        y = engine.run(x.copy_(source), stream=runner if elsewhere else None)["y"]
+    assert not maker.query()
+    with torch.cuda.stream(reader):
+        right(torch.from_dlpack(y).cpu().numpy(), images(4))
+
+
+def test_temporary_inputs_and_queued_results(engine, right, torch):
+    source, stream = torch.from_numpy(images(2)).cuda(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(SPIN)
+    results = [engine.run(source + step % 3, stream=stream)["y"] for step in range(20)]
+    for step, y in enumerate(results):
+        right(y.numpy(), images(2) + step % 3)
+
+
+def test_capture_into_a_pytorch_graph(engine, right, torch):
+    x, y = (torch.zeros(2, 16, 8, 8, device="cuda") for _ in range(2))
+    engine.run(x, out={"y": y})
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        engine.run(x, out={"y": y})
+    x.copy_(torch.from_numpy(images(2)))
+    graph.replay()
+    right(y.cpu().numpy(), images(2))
+
+
+def test_cupy_arrays(engine, right):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.asarray(images(3))
+        right(cupy.from_dlpack(engine.run(x)["y"]).get(), images(3))
+        right(cupy.asarray(engine.run(x)["y"]).get(), images(3))
+        right(engine.run(x[::-1])["y"].numpy(), images(3)[::-1])
+
+
+def test_threads_get_their_own_answers(engine, right, torch):
+    def work(seed):
+        x = images(1 + seed % 3, seed)
+        first = engine.run(x)["y"]
+        right(first, x)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensor = torch.from_numpy(x).cuda()
+            for step in range(200):
+                assert np.array_equal(engine.run(tensor if step % 2 else x)["y"], first)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_loads_and_closes_leave_no_memory_behind(path, right):
+    free = []
+    for _ in range(30):
+        with tk.load(path, device="cuda") as engine:
+            engine.run(images(300))
+        free.append(find_device(0).free_memory())
+    assert free[-1] >= free[4] - (8 << 20)
+
+
+def test_time_and_profile(engine):
+    rows = engine._executor.profile({"x": images(8)})
+    assert rows and all(row.microseconds > 0 and row.bandwidth_share > 0 for row in rows)
+    assert engine._executor.time({"x": images(8)}) > 0
+
+
+def test_running_needs_no_compiler_or_framework(path, right, tmp_path):
+    np.save(tmp_path / "x.npy", images(2))
+    script = f"""
+import sys, numpy, tensorkiln
+numpy.save("y.npy", tensorkiln.load({str(path)!r}, device="cuda").run(numpy.load("x.npy"))["y"])
+print(sorted({{"torch", "triton", "onnx", "onnx_ir", "onnxruntime"}} & set(sys.modules)))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
+    right(np.load(tmp_path / "y.npy"), images(2))
