@@ -1,0 +1,6 @@
+"""Reads a model in any supported format into one graph."""
+
+from tensorkiln.frontends.read import read_model
+from tensorkiln.frontends.source import SourceModel
+
+__all__ = ["SourceModel", "read_model"]

@@ -1,0 +1,133 @@
+"""Applies the user's choice of inputs, outputs and input shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx_ir as ir
+
+from tensorkiln.engine.errors import KilnError, ModelError, OptionError, did_you_mean
+from tensorkiln.engine.schema import ShapeRange
+from tensorkiln.graph import Dim, clean, dims, make_input, redirect, remove
+from tensorkiln.graph.sizes import follows_inputs
+
+
+def find_tensor(graph: ir.Graph, name: str) -> ir.Value:
+    """The tensor of that name, else the one output of the node of that name."""
+    values = {value.name: value for node in graph for value in node.outputs if value.name}
+    values |= {value.name: value for value in graph.inputs if value.name}
+    by_node = {node.name: node.outputs[0] for node in graph if len(node.outputs) == 1}
+    for found in (
+        values.get(name),
+        values.get(f"{name}:0"),
+        values.get(name.removesuffix(":0")),
+        by_node.get(name),
+    ):
+        if found is not None:
+            return found
+    raise OptionError(f"The model has no tensor {name!r}.", hint=did_you_mean(name, values))
+
+
+def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Keep what lies between the named tensors. Inputs of the model that are still needed stay inputs."""
+    graph = model.graph
+    for kind, given in (("input", inputs), ("output", outputs)):
+        if len({find_tensor(graph, name) for name in given}) < len(given):
+            raise OptionError(f"An {kind} is named twice in {list(given)}.", hint="Name each tensor once.")
+    starts = {name: find_tensor(graph, name) for name in inputs}
+    entries = _entries(model, starts)
+    if outputs:
+        chosen = [find_tensor(graph, name) for name in outputs]
+        graph.outputs.clear()
+        graph.outputs.extend(chosen)
+        for name, value in zip(outputs, chosen, strict=True):
+            value.name = value.name if value.is_graph_input() else name
+    for name, value in starts.items():
+        if entries[name] is not value:
+            redirect(value, entries[name])
+    if not inputs and not outputs:
+        return
+    graph.sort()
+    for node in reversed(list(graph.all_nodes())):
+        remove(node)
+    for name, value in entries.items():
+        if not value.uses() and not value.is_graph_output():
+            raise OptionError(
+                f"No output depends on the input {name!r}.", hint="Choose a tensor ahead of the outputs."
+            )
+    others = [v for v in graph.inputs if v not in entries.values() and (v.uses() or v.is_graph_output())]
+    graph.inputs.clear()
+    graph.inputs.extend([*entries.values(), *others])
+
+
+def _entries(model: ir.Model, starts: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
+    """An input for each tensor, of the type and shape that the front of the model gives it."""
+    inner = {name: value for name, value in starts.items() if not value.is_graph_input()}
+    entries = dict(starts)
+    if not inner:
+        return entries
+    front = model.clone()
+    front.graph.outputs.clear()
+    front.graph.outputs.extend(find_tensor(front.graph, name) for name in inner)
+    try:
+        found = list(clean(front).graph.outputs)
+    except KilnError:  # what is cut away need not be sound
+        found = list(inner.values())
+    for (name, declared), inferred in zip(inner.items(), found, strict=True):
+        shape = dims(inferred) or dims(declared)
+        plain = (
+            None
+            if shape is None
+            else [size if follows_inputs(size) and "*" not in str(size) else None for size in shape]
+        )
+        entries[name] = make_input(name, plain, inferred.dtype or declared.dtype or ir.DataType.FLOAT)
+    return entries
+
+
+def set_shapes(model: ir.Model, shapes: Mapping[str, ShapeRange]) -> list[str]:
+    """Fix each dimension whose range is one size, and free the others. Returns the inputs that changed size."""
+    inputs = {value.name or "": value for value in model.graph.inputs if value.const_value is None}
+    overridden, fixed = [], {}
+    for name, span in shapes.items():
+        if name not in inputs:
+            raise OptionError(
+                f"A shape is given for {name!r}, which is not an input.", hint=did_you_mean(name, inputs)
+            )
+        old = dims(inputs[name])
+        if old is not None and len(old) != len(span.min):
+            raise OptionError(
+                f"Input {name!r} has {len(old)} dimensions, {list(old)}, but the shape given has {len(span.min)}.",
+                hint="Give every dimension, the batch included.",
+            )
+        new: list[Dim] = []
+        for size, low, high in zip(old or [None] * len(span.min), span.min, span.max, strict=True):
+            new.append(low if low == high else size if isinstance(size, str) else None)
+            if isinstance(size, int) and size > 0 and new[-1] != size:
+                overridden.append(name)
+            if (
+                isinstance(size, str)
+                and size.isidentifier()
+                and size != "None"
+                and (old or ()).count(size) == 1
+            ):
+                fixed[size] = new[-1]
+        inputs[name].shape = ir.Shape(new)
+    for name, value in inputs.items():
+        if name not in shapes and (shape := dims(value)) is not None:
+            value.shape = ir.Shape(
+                [fixed.get(size, size) if isinstance(size, str) else size for size in shape]
+            )
+    return overridden
+
+
+def require_typed_inputs(model: ir.Model) -> None:
+    for value in model.graph.inputs:
+        if value.const_value is not None:
+            continue
+        if value.type is None:
+            raise ModelError(f"Input {value.name!r} has no element type.", hint="Export the model again.")
+        if isinstance(value.type, ir.TensorType) and value.shape is None:
+            raise ModelError(
+                f"Input {value.name!r} has no shape.",
+                hint=f"Give it one, such as --shape {value.name}=1x3x224x224, or `shapes=` in Python.",
+            )

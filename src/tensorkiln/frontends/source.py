@@ -1,0 +1,28 @@
+"""What a reader is asked for, and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from tensorkiln.engine.schema import ShapeRange
+
+
+@dataclass(frozen=True)
+class Request:
+    weights: Path | None = None
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
+    example_inputs: object = None
+    random_weights: bool = False
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    model: ir.Model
+    format: str  # "onnx", "pytorch", "tensorflow", "caffe" or "darknet"
+    notes: tuple[str, ...] = ()  # what the user should know about how the model was read

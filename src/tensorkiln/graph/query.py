@@ -1,0 +1,161 @@
+"""Questions about nodes and values. Nothing here changes a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+
+from tensorkiln.engine.weights import Array
+
+Dim: TypeAlias = int | str | None  # a size, the name of a size, or nothing known
+
+WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+UNARY = frozenset(
+    """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
+    HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink
+    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh ThresholdedRelu""".split()  # noqa: SIM905
+)
+BROADCASTING = frozenset(
+    """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Clip Div Equal Greater GreaterOrEqual Less LessOrEqual
+    Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor""".split()  # noqa: SIM905
+)
+ELEMENTWISE = UNARY | BROADCASTING
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether `node` is one of these operators of ONNX's default domain."""
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def operand(node: ir.Node, slot: int) -> ir.Value | None:
+    """An input that may be left out."""
+    return node.inputs[slot] if slot < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """An attribute as a number, a string, a list, a tensor or a graph."""
+    if name not in node.attributes:
+        return default
+    value = node.attributes[name].value
+    return list(value) if isinstance(value, tuple | list) else value
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    """The contents of a constant, else None. Never write to the array: models share it."""
+    if value is None or value.const_value is None:
+        return None
+    return value.const_value.numpy()
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a constant of one element, else None."""
+    array = constant(value)
+    if array is None or array.size != 1 or array.dtype.kind in "OSUc":
+        return None
+    return float(array.reshape(()))
+
+
+def integers(value: ir.Value | None) -> list[int] | None:
+    """The elements of an integer constant, else None."""
+    array = constant(value)
+    return array.reshape(-1).tolist() if array is not None and array.dtype.kind in "iu" else None
+
+
+def dims(value: ir.Value | None) -> tuple[Dim, ...] | None:
+    """The shape, or None when not even the rank is known. Equal names are equal sizes."""
+    if value is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    return tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape)
+
+
+def rank(value: ir.Value | None) -> int | None:
+    shape = dims(value)
+    return None if shape is None else len(shape)
+
+
+def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape when every dimension is a number, else None."""
+    shape = dims(value)
+    if shape is None:
+        return None
+    sizes = tuple(dim for dim in shape if isinstance(dim, int))
+    return sizes if len(sizes) == len(shape) else None
+
+
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that computes `value`, when it is one of these operators."""
+    node = None if value is None else value.producer()
+    return node if is_op(node, *op_types) else None
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that reads `value`: None when there are more, or the value leaves its graph."""
+    readers = value.consumers()
+    if len(readers) != 1 or value.is_graph_output():
+        return None
+    source = value.producer()
+    return readers[0] if source is None or source.graph is readers[0].graph else None
+
+
+def private_producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """Like `producer`, but only when one node reads `value`, so that the two can be merged."""
+    node = producer(value, *op_types)
+    return node if node is not None and value is not None and sole_reader(value) is not None else None
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    """The branches or the body of a control-flow node."""
+    for attr in node.attributes.values():
+        if attr.type == ir.AttributeType.GRAPH:
+            yield attr.as_graph()
+        elif attr.type == ir.AttributeType.GRAPHS:
+            yield from attr.as_graphs()
+
+
+def has_subgraphs(node: ir.Node) -> bool:
+    return next(subgraphs(node), None) is not None
+
+
+def names(value: ir.Value) -> list[str]:
+    """The name of `value`, then those of the source model's tensors that had the same elements."""
+    return [value.name or "", *(name for name in value.meta.get("aliases", ()) if name != value.name)]
+
+
+def channel_values(array: Array, *, rank: int, axis: int = 1) -> Array | None:
+    """`array` as a vector, when it varies only along `axis` of a tensor of `rank` that it is broadcast to."""
+    if array.ndim > rank:
+        return None
+    shape = (1,) * (rank - array.ndim) + array.shape
+    return array.reshape(-1) if shape[axis] == array.size else None
+
+
+def _ones_for_unknown(value: ir.Value) -> Sequence[int]:
+    return [dim if isinstance(dim, int) else 1 for dim in dims(value) or ()]
+
+
+def macs(node: ir.Node, shape_of: Callable[[ir.Value], Sequence[int]] = _ones_for_unknown) -> int:
+    """The multiply-accumulates of a node. By default a dynamic dimension counts as 1."""
+    if is_op(node, "Conv", "ConvInteger", "QLinearConv", "ConvTranspose"):
+        weight = node.inputs[3 if node.op_type == "QLinearConv" else 1]
+        counted = node.inputs[0] if node.op_type == "ConvTranspose" else node.outputs[0]
+        assert weight is not None and counted is not None
+        return math.prod(shape_of(counted)) * math.prod(shape_of(weight)[1:])
+    if is_op(node, "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"):
+        left, right = (shape_of(value) for value in _factors(node))
+        from_left = left[0 if attribute(node, "transA", 0) else -1] if left else 1
+        from_right = right[-1 if attribute(node, "transB", 0) or len(right) == 1 else -2] if right else 1
+        return math.prod(shape_of(node.outputs[0])) * max(from_left, from_right)
+    return 0
+
+
+def _factors(node: ir.Node) -> tuple[ir.Value, ir.Value]:
+    present = operands(node)
+    return present[0], present[3 if node.op_type == "QLinearMatMul" else 1]
