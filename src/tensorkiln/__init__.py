@@ -24,19 +24,23 @@ from tensorkiln.engine.errors import (
     WriteError,
 )
 from tensorkiln.engine.progress import KilnWarning
+from tensorkiln.engine.release import RELEASE
 
 if TYPE_CHECKING:
     from tensorkiln.builder.loading import load
     from tensorkiln.builder.pipeline import build
+    from tensorkiln.runtime.cuda import DeviceArray
     from tensorkiln.runtime.engine import Engine
+    from tensorkiln.runtime.operators import register_operator
     from tensorkiln.runtime.pictures import Preprocess
 
-__version__ = "0.1.0"
+__version__ = RELEASE
 
 __all__ = [
     "AccuracyError",
     "BuildError",
     "CalibrationError",
+    "DeviceArray",
     "DeviceError",
     "Engine",
     "EngineFileError",
@@ -52,13 +56,16 @@ __all__ = [
     "__version__",
     "build",
     "load",
+    "register_operator",
 ]
 
 _HOMES = {
+    "DeviceArray": "runtime.cuda",
     "Engine": "runtime.engine",
     "Preprocess": "runtime.pictures",
     "build": "builder.pipeline",
     "load": "builder.loading",
+    "register_operator": "runtime.operators",
 }
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -27,6 +29,19 @@ def trained_resnet(depth: int) -> onnx.ModelProto:
         raise ModelError(
             f"Cannot fetch {repository} from Hugging Face: {error}", hint="Check the network connection."
         ) from error
+
+
+def class_names() -> list[str]:
+    """ImageNet's 1000 classes. timm publishes no names, so they come from another model's settings."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        names = json.loads(Path(hf_hub_download("microsoft/resnet-50", "config.json")).read_bytes())[
+            "id2label"
+        ]
+        return [names[str(index)].split(",")[0] for index in range(1000)]
+    except Exception:  # the demo can do without them
+        return [f"class {index}" for index in range(1000)]
 
 
 def resnet(weights: Mapping[str, Array]) -> onnx.ModelProto:

@@ -6,11 +6,14 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from tensorkiln.engine.errors import WriteError
+
+_CHECK_FOLDER = "Check that the folder exists, is writable and has room."
 
 
 @contextlib.contextmanager
@@ -39,7 +42,22 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             with contextlib.suppress(OSError):
                 temporary.unlink()
     except OSError as error:
-        raise WriteError(
-            f"Cannot write {path}: {error.strerror or error}.",
-            hint="Check that the folder exists, is writable and has room.",
-        ) from error
+        raise WriteError(f"Cannot write {path}: {error.strerror or error}.", _CHECK_FOLDER) from error
+
+
+def require_writable(path: str | os.PathLike[str], not_over: Iterable[object] = ()) -> None:
+    """Refuses, ahead of long work, a place that cannot take its result or that is a path in `not_over`."""
+    if not isinstance(path, str | os.PathLike):
+        raise WriteError(f"Cannot write to a {type(path).__name__}.", hint="Give the path of a file.")
+    try:
+        target = Path(os.path.realpath(path))
+        for other in not_over:
+            if isinstance(other, str | os.PathLike) and Path(os.path.realpath(other)) == target:
+                raise WriteError(f"Writing {path} would overwrite one of the inputs.", "Choose another name.")
+        if target.is_dir() or os.fspath(path).endswith(os.sep):
+            raise WriteError(f"Cannot write {path}: it is a folder.", hint="Name a file.")
+        if target.is_file() or not Path(path).exists():
+            tempfile.TemporaryFile(dir=target.parent).close()
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise WriteError(f"Cannot write {path}: {reason}.", _CHECK_FOLDER) from error

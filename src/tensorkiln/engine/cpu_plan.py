@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
+from tensorkiln.engine.layers import Layer
 from tensorkiln.engine.weights import Weight
 
 
@@ -16,5 +18,37 @@ class OnnxGraph:
 
 
 @dataclass(frozen=True)
-class CpuPlan:
+class Session:
+    """Operators that ONNX Runtime runs in one call.
+
+    `graph` multiplies uint8 by uint8, which is exact on every processor. `signed` is the same with int8
+    weights: faster, but it saturates on x86 without VNNI. It is used where the model `probe`, given bytes of
+    255, answers true.
+    """
+
     graph: OnnxGraph
+    signed: OnnxGraph | None = None
+    probe: bytes = b""
+
+
+@dataclass(frozen=True)
+class OperatorCall:
+    """One of the user's own operators, which is looked up by name at load. An omitted input has the name ""."""
+
+    layer: str
+    domain: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    dtypes: tuple[str, ...]  # of the outputs; "" where unknown
+    attributes: dict[str, Any]
+    constants: dict[str, Weight]  # the inputs that are constant
+    tensor_attributes: dict[str, Weight]
+
+
+@dataclass(frozen=True)
+class CpuPlan:
+    steps: tuple[Session | OperatorCall, ...]
+    outputs: tuple[str, ...]
+    layers: tuple[Layer, ...] = ()
+    arena: int = 0  # an estimate of the bytes of activations, at the tuned shape

@@ -1,0 +1,5 @@
+"""The CPU back end: a portable graph, lowered to the operators that ONNX Runtime runs exactly and fast."""
+
+from tensorkiln.backends.cpu.lowering import lower
+
+__all__ = ["lower"]

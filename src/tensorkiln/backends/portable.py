@@ -1,0 +1,62 @@
+"""A graph as an engine stores it: ONNX, with its large initializers in the engine's table of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from tensorkiln.engine.codec import STORED_DTYPES
+from tensorkiln.engine.cpu_plan import OnnxGraph
+from tensorkiln.engine.errors import EngineFileError
+from tensorkiln.engine.weights import Array, TensorStore, Weight
+
+# Shape inference reads small constants, and lists of sizes in particular, from the model itself.
+_INLINE_BYTES = 256
+_INLINE_INT64_BYTES = 1 << 16
+
+
+def pack_graph(model: ir.Model, store: TensorStore, recipes: Mapping[str, Weight] | None = None) -> OnnxGraph:
+    """Leaves `model` unchanged. An initializer named in `recipes` takes its value from that recipe."""
+    model = model.clone()
+    weights: dict[str, Weight] = {}
+    for name, value in list(model.graph.initializers.items()):
+        if not value.uses() and not value.is_graph_output() and not value.is_graph_input():
+            del model.graph.initializers[name]
+            continue
+        if recipes and name in recipes:
+            weights[name] = recipes[name]
+        elif value.const_value is not None and _is_large(value.const_value) and not value.is_graph_output():
+            weights[name] = store.add(value.const_value.numpy())
+            value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
+        else:
+            continue
+        assert value.dtype is not None and value.shape is not None
+        value.const_value = ir.ExternalTensor("engine", 0, None, value.dtype, shape=value.shape, name=name)
+    return OnnxGraph(ir.to_proto(model).SerializeToString(deterministic=True), weights)
+
+
+def _is_large(tensor: ir.TensorProtocol) -> bool:
+    if tensor.dtype == ir.DataType.STRING or tensor.dtype.numpy().name not in STORED_DTYPES:
+        return False
+    return tensor.nbytes > (_INLINE_INT64_BYTES if tensor.dtype == ir.DataType.INT64 else _INLINE_BYTES)
+
+
+def unpack_graph(graph: OnnxGraph, tensors: Mapping[str, Array]) -> ir.Model:
+    """The inverse of `pack_graph`. It reads no file, whatever the graph says."""
+    try:
+        model = ir.from_proto(onnx.ModelProto.FromString(graph.model))
+        for name, weight in graph.weights.items():
+            value, array = model.graph.initializers[name], weight.resolve(tensors)
+            value.const_value = ir.Tensor(array, name=name)
+    except (DecodeError, KeyError, ValueError, ir.serde.SerdeError) as error:
+        raise EngineFileError(f"The engine's graph is damaged: {error}", "Build the engine again.") from error
+    held = [value.const_value for each in model.graphs() for value in each.initializers.values()]
+    for root in (model.graph, *model.functions.values()):
+        for node in ir.traversal.RecursiveGraphIterator(root):
+            held += [attribute.value for attribute in node.attributes.values()]
+    if any(isinstance(tensor, ir.ExternalTensor) for tensor in held):
+        raise EngineFileError("The engine's graph refers to a file outside it.", "Build the engine again.")
+    return model

@@ -1,0 +1,57 @@
+"""`tensorkiln.load`. It imports the compiler only for a GPU that the engine has no plan for."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+from tensorkiln.engine.errors import MissingDependencyError
+from tensorkiln.engine.file import EngineSource, read_engine
+from tensorkiln.engine.memory import out_of_memory_as_error
+from tensorkiln.engine.progress import KilnWarning
+from tensorkiln.engine.schema import EngineData
+from tensorkiln.runtime.cuda import Device
+from tensorkiln.runtime.engine import Engine
+
+
+def load(
+    source: EngineSource, device: str = "auto", *, threads: int | None = None, recompile: bool = False
+) -> Engine:
+    """Loads an engine from its path or its bytes, on "auto", "cpu", "cuda" or "cuda:N".
+
+    "auto" takes the GPU when it can, and the CPU otherwise. `threads` limits the CPU's threads. With
+    `recompile`, the machine code in the file is never run: the plans are made again from the engine's graph.
+    """
+    with out_of_memory_as_error("Loading the engine"):
+        data = read_engine(source)
+        if recompile:
+            with _needing_builder():
+                from tensorkiln.builder.plans import from_graph_alone
+            data = from_graph_alone(data)
+        return Engine(data, device, add_plan, threads)
+
+
+def add_plan(data: EngineData, device: Device) -> EngineData:
+    have = ", ".join(plan.target for plan in data.cuda) or "no GPU"
+    lack = f"The engine has code for {have}, and {device.name} needs {device.target}."
+    try:
+        with _needing_builder():
+            from tensorkiln.builder.plans import require_compiler, with_plan_for
+        require_compiler([device.target])
+    except MissingDependencyError as error:
+        raise MissingDependencyError(
+            f"{lack} {error.message}", f"{error.hint} Or build the engine with --target {device.target}."
+        ) from error
+    warnings.warn(f"{lack} Compiling it now; save the engine to keep the result.", KilnWarning, stacklevel=5)
+    return with_plan_for(data, device)
+
+
+@contextlib.contextmanager
+def _needing_builder() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise MissingDependencyError(
+            f"The compiler is not installed ({error}).", hint="Install tensorkiln with its `cuda` extra."
+        ) from error

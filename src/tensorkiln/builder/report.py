@@ -1,0 +1,51 @@
+"""The report: what the engine is, and how it really runs."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tensorkiln.engine.codec import plain
+from tensorkiln.engine.layers import Layer
+from tensorkiln.engine.release import FORMAT_VERSION, RELEASE
+from tensorkiln.engine.schema import EngineData, TensorSpec
+
+_WHY_NOT = {
+    "fp32": "",
+    "fp16": "It has no FP16 weights, and the CPU keeps activations in FP32.",
+    "int8": "Only products of quantized tensors, and moves of them, work on integers.",
+}
+
+
+def with_report(data: EngineData, **entries: Any) -> EngineData:
+    """Brings the report up to date with the plans, and adds `entries` to it."""
+    first = data.cuda[0] if data.cuda else None
+    layers = first.layers if first else data.cpu.layers
+    total = sum(layer.macs for layer in layers)
+    stored = sum(array.nbytes for array in data.tensors.values())
+    current = {
+        "format_version": FORMAT_VERSION,
+        "release": RELEASE,
+        "precision": data.precision,
+        "inputs": list(map(_tensor, data.inputs)),
+        "outputs": list(map(_tensor, data.outputs)),
+        "preprocess": data.preprocess,
+        "targets": [plan.target for plan in data.cuda],
+        "tuned_on": {plan.target: plan.tuned_on for plan in data.cuda if plan.tuned_on},
+        "int8_mac_fraction": sum(layer.macs for layer in layers if layer.precision == "int8") / (total or 1),
+        "macs": total,
+        "memory": first.memory if first else {"weights": stored, "arena": data.cpu.arena},
+        "layers": [_layer(layer, data.precision) for layer in layers],
+    }
+    return dataclasses.replace(data, report=plain(current | data.report | current | entries))
+
+
+def _tensor(spec: TensorSpec) -> dict[str, Any]:
+    return {key: value for key, value in dataclasses.asdict(spec).items() if key != "range" or value}
+
+
+def _layer(layer: Layer, asked: str) -> dict[str, Any]:
+    fallback = (
+        _WHY_NOT[asked] if layer.precision != asked and (layer.device == "cpu" or asked == "int8") else ""
+    )
+    return dataclasses.asdict(layer) | {"reason": layer.reason or fallback}

@@ -1,0 +1,166 @@
+"""Every build runs its engine beside the source model, and fails rather than hand over a wrong one.
+
+The source is run as it was read, before any rewrite of ours. An engine may differ from it by what its
+rounding explains: that is measured by running the portable graph with the plain meaning of each operator.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.backends.cpu import lower
+from tensorkiln.engine.errors import BuildError, InputError, KilnError, ModelError, OutOfMemoryError
+from tensorkiln.engine.progress import KilnWarning
+from tensorkiln.engine.weights import Array, TensorStore
+from tensorkiln.graph import operands, subgraphs
+from tensorkiln.runtime.cpu import CpuProgram
+from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.inputs import example_feeds
+
+# The error that is always allowed, as a share of the output's root mean square.
+_FLOOR = {"fp32": 1e-3, "fp16": 5e-2, "int8": 1e-1}
+# The size of one rounding of the arithmetic, by which inputs are nudged to see how much the model magnifies it.
+_NUDGE = {"fp32": 2**-20, "fp16": 2**-10, "int8": 2**-8}
+_MARGIN = 4
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+_RANDOM = frozenset(
+    ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
+)
+_JUMPING = frozenset(
+    """ArgMax ArgMin Ceil Equal Floor Greater GreaterOrEqual Hardmax If Less LessOrEqual Loop MaxUnpool Mod
+    NonMaxSuppression NonZero Round Shrink Sign ThresholdedRelu TopK Unique""".split()  # noqa: SIM905
+)
+
+
+def plain_program(model: ir.Model) -> CpuProgram:
+    store = TensorStore()
+    return CpuProgram(lower(model, store, integers=False), store, transient=True)
+
+
+def check_against_source(
+    engine: Engine, source: ir.Model, portable: ir.Model, samples: Sequence[Mapping[str, Array]]
+) -> dict[str, Any]:
+    """Returns the report's entry. Without real `samples`, it makes one up."""
+    if any(node.op_type in _RANDOM or _drops_at_random(node) for node in portable.graph.all_nodes()):
+        return {"status": "skipped", "reason": "The model draws random numbers."}
+    try:
+        feeds = samples[0] if samples else example_feeds(engine.inputs)
+        reference = plain_program(source)
+        expected = reference.run(feeds)
+    except (InputError, ModelError, OutOfMemoryError) as error:
+        return {"status": "skipped", "reason": f"The source model did not run on an example. {error.message}"}
+
+    errors = _errors(_run(engine, feeds), expected)
+    rounding = engine.precision
+    if rounding == "fp32" and any(
+        value.dtype == ir.DataType.FLOAT16 for node in portable.graph for value in node.outputs
+    ):
+        rounding = "fp16"
+    suspects = [name for name, error in errors.items() if error > _FLOOR[rounding]]
+    if suspects:
+        explained = _explained(engine, reference, portable, feeds, expected, rounding)
+        suspects = [name for name in suspects if errors[name] > _FLOOR[rounding] + _MARGIN * explained[name]]
+    entry = {"status": "passed", "data": "calibration" if samples else "made up", "relative_error": errors}
+    if not suspects:
+        return entry
+
+    steady = [name for name in suspects if name not in _jumping_outputs(portable)]
+    name = (steady or suspects)[0]
+    by = (
+        f"{errors[name]:.2%} of its size"
+        if math.isfinite(errors[name])
+        else "its shape, or by NaN or infinity"
+    )
+    found = f"Output {name!r} of the engine on {engine.device} differs from the source model's by {by}."
+    if steady and (samples or rounding == "fp32"):
+        raise BuildError(
+            f"{found} Rounding does not explain that, so no engine was made.",
+            hint="This is a fault of tensorkiln's: please report it with the model. Another precision or "
+            "device may work. To get the engine all the same, pass check=False (--no-check).",
+        )
+    why = "The inputs were made up" if steady else "It depends on a threshold or a ranking"
+    warnings.warn(
+        f"{found} {why}, so this may be harmless: compare them on real data.", KilnWarning, stacklevel=4
+    )
+    return entry | {"status": "inconclusive", "reason": f"{found} {why}."}
+
+
+def _drops_at_random(node: ir.Node) -> bool:
+    return node.op_type == "Dropout" and len(operands(node)) == 3
+
+
+def _run(engine: Engine, feeds: Mapping[str, Array]) -> dict[str, Any]:
+    try:
+        return engine.run(dict(feeds))
+    except OutOfMemoryError:
+        raise
+    except KilnError as error:
+        raise BuildError(
+            f"The engine fails on an input that the source model takes. {error.message}", error.hint
+        ) from error
+
+
+def _explained(
+    engine: Engine,
+    reference: CpuProgram,
+    portable: ir.Model,
+    feeds: Mapping[str, Array],
+    expected: Mapping[str, Any],
+    rounding: str,
+) -> dict[str, float]:
+    """For each output, the larger error of the source on nudged inputs and of the portable graph's rounding."""
+    random = np.random.default_rng(0)
+    nudged = {
+        name: np.asarray(array * (1 + _NUDGE[rounding] * random.choice([-1, 1], array.shape)), array.dtype)
+        if array.dtype.kind == "f"
+        else array
+        for name, array in feeds.items()
+    }
+    errors = [_errors(reference.run(nudged), expected)]
+    if engine.precision != "fp32":
+        errors.append(_errors(plain_program(portable).run(feeds), expected))
+    return {name: max(each[name] for each in errors) for name in errors[0]}
+
+
+def _errors(found: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, float]:
+    return {name: _relative_error(found.get(name), truth) for name, truth in expected.items()}
+
+
+def _relative_error(found: Any, truth: Any) -> float:
+    """To three digits, so that the report does not depend on the order of a sum."""
+    if not isinstance(truth, np.ndarray) or truth.dtype.kind not in "biuf":
+        return 0.0
+    if np.shape(found) != truth.shape:
+        return math.inf
+    finite = np.isfinite(truth)
+    wanted, got = truth[finite].astype(np.float64), np.asarray(found)[finite].astype(np.float64)
+    if not np.isfinite(got).all():
+        return math.inf
+    if not wanted.size:
+        return 0.0
+    unit = max(np.abs(wanted).max(), np.abs(got).max(), 1.0)
+    noise, signal = (np.sqrt(np.mean(np.square(values / unit))) for values in (got - wanted, wanted))
+    return float(f"{noise / max(signal, 1e-3 / unit):.3g}")
+
+
+def _jumping_outputs(model: ir.Model) -> set[str | None]:
+    """The outputs in which the least change of a float can make a large difference."""
+    continuous = set(model.graph.inputs)
+    jumping: set[ir.Value] = set()
+    for node in model.graph:
+        read = set(operands(node))
+        if node.op_type in ("Shape", "Size") and not read & jumping:
+            continue
+        branches = any(True for _ in subgraphs(node))
+        if branches or read & continuous:
+            continuous.update(node.outputs)
+            to_integer = node.op_type in ("Cast", "MaxPool") and node.outputs[-1].dtype not in _FLOATS
+            if branches or read & jumping or to_integer or node.op_type in _JUMPING or node.domain:
+                jumping.update(node.outputs)
+    return {value.name for value in model.graph.outputs if value in jumping}

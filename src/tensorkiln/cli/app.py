@@ -1,0 +1,82 @@
+"""The list of commands, and how their failures reach the user."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from tensorkiln.cli import bench, build, console, demo, doctor, inspect, run
+from tensorkiln.engine.errors import KilnError
+from tensorkiln.engine.progress import KilnWarning
+from tensorkiln.engine.release import RELEASE
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (build.build, run.run, bench.bench, inspect.inspect, doctor.doctor, demo.demo):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tensorkiln {RELEASE}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Builds FP32, FP16 and INT8 inference engines, and runs them on NVIDIA GPUs or the CPU."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exits with 0 when done, 1 when refused or failed, 2 for wrong usage, and 130 when interrupted."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="tensorkiln")
+    except KilnError as error:
+        console.tell(f"error: {error}")
+    except MemoryError:
+        console.tell("error: The host ran out of memory.\nUse a smaller batch or input size.")
+    except OSError as error:
+        console.tell(f"error: {error}.\nCheck the path, its permissions, and the room on the disk.")
+    except Exception as error:
+        _report_bug(error)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    sys.exit(1)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    if issubclass(category, KilnWarning):
+        console.tell(f"warning: {message}")
+
+
+def _report_bug(error: Exception) -> None:
+    from tensorkiln.builder.supervision import ChildBugError
+
+    in_child = isinstance(error, ChildBugError)
+    if os.environ.get("TENSORKILN_DEBUG"):
+        console.tell(error.args[1] if in_child else traceback.format_exc())
+    console.tell(
+        f"error: tensorkiln met a bug of its own: {'' if in_child else f'{type(error).__name__}: '}{error}\n"
+        "Please report it, with the traceback that TENSORKILN_DEBUG=1 prints."
+    )

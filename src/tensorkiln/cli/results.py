@@ -1,0 +1,123 @@
+"""Runs an engine over the files that the user named, and describes the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.cli import console, tensors
+from tensorkiln.engine.errors import InputError, OptionError
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.inputs import refuse_nan
+from tensorkiln.runtime.pictures import list_pictures
+
+_SHOWN_ROWS = 16
+
+
+def run_files(engine: Engine, arguments: Sequence[str]) -> Iterator[tuple[str, dict[str, Array]]]:
+    """The outputs for each picture, or for each file of arrays, with its name."""
+    if len(engine.inputs) != 1 or not arguments:
+        yield _run_arrays(engine, arguments)
+        return
+    for argument in arguments:
+        name, path = tensors.split_name(argument)
+        if name not in (None, engine.inputs[0].name) or tensors.holds_arrays(path):
+            yield _run_arrays(engine, [argument])
+        elif pictures := list_pictures(path):
+            yield from run_pictures(engine, pictures)
+        else:
+            raise InputError(f"There are no pictures in {path}.", "Name pictures, or a .npy or .npz file.")
+
+
+def _run_arrays(engine: Engine, arguments: Sequence[str]) -> tuple[str, dict[str, Array]]:
+    if engine.inputs and not arguments:
+        raise InputError(
+            "No input was given.", hint="Name pictures, or a .npy or .npz file, after the engine."
+        )
+    feeds = tensors.read_feeds(engine, arguments)
+    refuse_nan(feeds)
+    return " ".join(arguments), engine.run(feeds)
+
+
+def run_pictures(engine: Engine, pictures: Sequence[Path]) -> Iterator[tuple[str, dict[str, Array]]]:
+    """In the smallest batches that the engine takes. A short last one is filled up with its last picture."""
+    spec = engine.inputs[0]
+    shape = spec.range.min if spec.range else spec.shape or ()
+    batch = max(shape[0], 1) if len(shape) == 4 and isinstance(shape[0], int) else 1
+    for start in range(0, len(pictures), batch):
+        group = list(pictures[start : start + batch])
+        outputs = engine.run(group + group[-1:] * (batch - len(group)))
+        if batch > 1 and all(array.shape[:1] == (batch,) for array in outputs.values()):
+            for row, picture in enumerate(group):
+                yield str(picture), {name: array[row : row + 1] for name, array in outputs.items()}
+        else:
+            yield " ".join(map(str, group)), outputs
+
+
+def joined(runs: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """An output that has one shape in every run is joined along its first axis. Others are NAME/0, NAME/1..."""
+    if len(runs) == 1:
+        return {name: np.asarray(array) for name, array in runs[0].items()}
+    arrays = {}
+    for name in runs[0]:
+        parts = [np.atleast_1d(outputs[name]) for outputs in runs]
+        if len({part.shape for part in parts}) == 1:
+            arrays[name] = np.concatenate(parts)
+        else:
+            arrays |= {f"{name}/{index}": part for index, part in enumerate(parts)}
+    return arrays
+
+
+def read_labels(path: Path) -> list[str]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise OptionError(
+            f"Cannot read {path}: {error.strerror}.", "Name a file with one class a line."
+        ) from error
+    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    return [line.strip() for line in content.decode(encoding, "replace").strip().splitlines()]
+
+
+def summarize(output: Array, top: int, labels: Sequence[str]) -> dict[str, Any]:
+    array = np.asarray(output)
+    summary: dict[str, Any] = {"dtype": array.dtype.name, "shape": array.shape}
+    if not array.size or array.dtype.kind not in "biuf":
+        return summary
+    with np.errstate(all="ignore"):
+        summary |= {
+            "min": float(array.min()),
+            "max": float(array.max()),
+            "mean": float(array.mean(dtype=np.float64)),
+        }
+    scores = array.ndim >= 2 and array.dtype.kind == "f" and array.size == array.shape[0] * array.shape[1]
+    if top and scores and array.shape[1] > 1:
+        if labels and len(labels) != array.shape[1]:
+            raise OptionError(
+                f"There are {len(labels)} labels, but the output has {array.shape[1]} classes.",
+                hint="Give one line for each class, the background included.",
+            )
+        summary["top"] = [
+            [
+                {"index": int(index), "score": float(row[index])}
+                | ({"label": labels[index]} if labels else {})
+                for index in np.argsort(-row, kind="stable")[:top]
+            ]
+            for row in array.reshape(array.shape[:2])[:_SHOWN_ROWS]
+        ]
+    return summary
+
+
+def say_result(source: str, summaries: Mapping[str, Mapping[str, Any]]) -> None:
+    console.say(source)
+    for name, summary in summaries.items():
+        figures = "".join(f", {key} {summary[key]:.4g}" for key in ("min", "max", "mean") if key in summary)
+        console.say(f"  {name}: {summary['dtype']} {summary['shape']}{figures}")
+        for row in summary.get("top", ()):
+            console.say(
+                "    " + "; ".join(f"{item.get('label', item['index'])}: {item['score']:.4g}" for item in row)
+            )

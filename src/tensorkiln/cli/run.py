@@ -1,0 +1,57 @@
+"""`tensorkiln run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorkiln.cli import console, options
+
+
+def run(
+    engine: options.EnginePath,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="INPUT...",
+            help="Pictures, a folder or list of them, a .npy or .npz file, or NAME=FILE for each input.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Save the outputs in this .npz or .npy file."),
+    ] = None,
+    top: Annotated[int, typer.Option(min=0, metavar="N", help="Of a row of scores, show the N highest.")] = 5,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The classes' names, one a line.")
+    ] = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    recompile: options.Recompile = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run an engine on pictures or arrays."""
+    from tensorkiln.builder.loading import load
+    from tensorkiln.cli import results, tensors
+    from tensorkiln.engine.atomic import require_writable
+
+    if output is not None:
+        require_writable(
+            output, not_over=[engine, labels, *(tensors.split_name(item)[1] for item in inputs or ())]
+        )
+    names = results.read_labels(labels) if labels else []
+    summaries, kept = [], []
+    with load(engine, device, threads=threads, recompile=recompile) as loaded:
+        for source, outputs in results.run_files(loaded, inputs or []):
+            summary = {name: results.summarize(array, top, names) for name, array in outputs.items()}
+            summaries.append({"input": source, "outputs": summary})
+            if output is not None:
+                kept.append(outputs)
+            if not as_json:
+                results.say_result(source, summary)
+    if output is not None:
+        tensors.write_arrays(output, results.joined(kept))
+    if as_json:
+        console.say_json({"device": loaded.device, "results": summaries})

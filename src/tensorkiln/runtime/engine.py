@@ -1,0 +1,198 @@
+"""An engine, loaded on a device."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import numpy as np
+
+from tensorkiln.engine.atomic import require_writable
+from tensorkiln.engine.errors import (
+    DeviceError,
+    InputError,
+    KilnError,
+    OptionError,
+    OutOfMemoryError,
+    did_you_mean,
+)
+from tensorkiln.engine.file import engine_parts, read_engine, write_engine
+from tensorkiln.engine.progress import KilnWarning
+from tensorkiln.engine.schema import EngineData, TensorSpec
+from tensorkiln.runtime import cuda
+from tensorkiln.runtime.cpu import CpuProgram
+from tensorkiln.runtime.devices import DeviceChoice, plan_for
+from tensorkiln.runtime.inputs import InputChecker, example_feeds, refuse_nan
+from tensorkiln.runtime.pictures import Preprocess
+
+if TYPE_CHECKING:
+    from tensorkiln.engine.weights import Array
+
+AddPlan: TypeAlias = Callable[[EngineData, cuda.Device], EngineData]
+"""Gives the engine back with a plan for this GPU, or raises a `KilnError` that says why it cannot."""
+
+
+class Engine:
+    """Made by `tensorkiln.build` and `tensorkiln.load`. Any number of threads may run it at once.
+
+    `metadata` is the user's own: a dict of strings that is saved with the engine.
+    """
+
+    def __init__(
+        self, data: EngineData, device: object, add_plan: AddPlan, threads: int | None = None
+    ) -> None:
+        if threads is not None and (not isinstance(threads, int) or not 0 < threads <= 1024):
+            raise OptionError(f"threads is {threads!r}.", hint="Give a number from 1 to 1024.")
+        self._data = data
+        self._opened_with = (str(device), add_plan, threads)
+        self.metadata: dict[str, str] = dict(data.metadata)
+        self._preprocess = None if data.preprocess is None else Preprocess.of(data.preprocess)
+        gpu = self._open_gpu(DeviceChoice.parse(device), add_plan)
+        self._device = f"cuda:{gpu.device.index}" if gpu else "cpu"
+        self._executor: cuda.CudaExecutor | CpuProgram | None = gpu or CpuProgram(
+            data.cpu, data.tensors, threads
+        )
+        on_gpu = cuda.as_device_array if gpu else None
+        self._checker = InputChecker(data.inputs, self._preprocess or Preprocess(), on_gpu)
+
+    def _open_gpu(self, choice: DeviceChoice, add_plan: AddPlan) -> cuda.CudaExecutor | None:
+        if choice.kind == "cpu" or (choice.kind == "auto" and not cuda.available()):
+            return None
+        try:
+            device = cuda.find_device(choice.index)
+            if plan_for(device.target, self._data.cuda) is None:
+                self._data = add_plan(self._data, device)
+            plan = plan_for(device.target, self._data.cuda)
+            assert plan is not None
+            return cuda.CudaExecutor(plan, self._data.tensors, device)
+        except KilnError as error:
+            if choice.kind != "auto":
+                raise
+            warnings.warn(f"The engine runs on the CPU. {error}", KilnWarning, stacklevel=4)
+            return None
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Each has a `name`, a `dtype`, a `shape` with names for dynamic sizes, and a `range` or None."""
+        return self._data.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._data.outputs
+
+    @property
+    def precision(self) -> str:
+        return self._data.precision
+
+    @property
+    def device(self) -> str:
+        """Where it runs: "cpu", or "cuda:N"."""
+        return self._device
+
+    @property
+    def preprocess(self) -> Preprocess | None:
+        """How the build was told to prepare pictures."""
+        return self._preprocess
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `tensorkiln inspect --json` prints."""
+        return copy.deepcopy(self._data.report)
+
+    def run(
+        self, inputs: Any = None, *, stream: Any = None, out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Runs the model, and returns its outputs by name, in the model's order.
+
+        `inputs` maps names to values; with one input, the bare value will do. A value is an array, a tensor
+        on the host or the GPU, a picture (its path, or a PIL image), or a list of pictures. GPU tensors give
+        `DeviceArray`s without waiting, on `stream`, which is by default that of the first one. `out` maps
+        output names to arrays that receive them.
+        """
+        executor = self._executor
+        if executor is None:
+            raise DeviceError("The engine is closed.", hint="Load it again.")
+        try:
+            feeds = self._checker.feeds(inputs, stream)
+            if out is not None and not isinstance(out, Mapping):
+                raise InputError(
+                    f"out is a {type(out).__name__}.", "Pass a dict from output names to arrays."
+                )
+            if not isinstance(executor, CpuProgram):
+                return executor.run(feeds, stream=stream, out=out)
+            if self._data.precision == "int8":
+                refuse_nan(feeds)
+            return _copied_out(executor.run(feeds), out or {})
+        except MemoryError as error:
+            raise OutOfMemoryError(f"The host ran out of memory. {error}", "Use a smaller batch.") from error
+
+    __call__ = run
+
+    def warm_up(self, *shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Runs once at each set of shapes, so that later calls of those shapes have nothing to prepare.
+
+        By default these are the largest, the smallest and the usual shapes of the inputs' ranges.
+        """
+        ranges = {spec.name: spec.range for spec in self.inputs if spec.range}
+        ends = ("max", "min", "opt") if ranges else ("opt",)
+        for chosen in shapes or [{name: getattr(span, end) for name, span in ranges.items()} for end in ends]:
+            self.run(example_feeds(self.inputs, chosen))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the engine whole or not at all."""
+        require_writable(path)
+        write_engine(self._with_metadata(), path)
+
+    def to_bytes(self) -> bytes:
+        """The content of the engine's file, which `tensorkiln.load` also takes."""
+        return b"".join(engine_parts(self._with_metadata()))
+
+    def _with_metadata(self) -> EngineData:
+        for key, value in self.metadata.items():
+            if not all(isinstance(text, str) for text in (key, value)):
+                raise OptionError(f"metadata[{key!r}] is {value!r}.", hint="Keys and values must be strings.")
+        return dataclasses.replace(self._data, metadata=dict(self.metadata))
+
+    def close(self) -> None:
+        """Frees the device's memory now. Calls under way end first, and later ones are refused."""
+        executor, self._executor = self._executor, None
+        if isinstance(executor, cuda.CudaExecutor):
+            executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process chooses its device as this one did."""
+        return _reopen, (self.to_bytes(), *self._opened_with)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(spec.name for spec in specs) for specs in (self.inputs, self.outputs))
+        return f"<Engine {self.precision} on {self.device}: {inputs} -> {outputs}>"
+
+
+def _reopen(content: bytes, device: str, add_plan: AddPlan, threads: int | None) -> Engine:
+    return Engine(read_engine(content), device, add_plan, threads)
+
+
+def _copied_out(outputs: dict[str, Array], out: Mapping[str, Any]) -> dict[str, Array]:
+    for name, target in out.items():
+        if name not in outputs:
+            raise InputError(f"The engine has no output {name!r}.", hint=did_you_mean(name, outputs))
+        result = outputs[name]
+        fits = isinstance(target, np.ndarray) and (target.dtype, target.shape) == (result.dtype, result.shape)
+        if not fits or not target.flags.writeable:
+            raise InputError(
+                f"Output {name!r} is {result.dtype} of shape {result.shape}, and cannot go where `out` says.",
+                hint="On the CPU, pass a writable NumPy array of that type and shape.",
+            )
+    for name, target in out.items():
+        target[...] = outputs[name]
+    return outputs | dict(out)

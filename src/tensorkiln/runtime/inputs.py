@@ -1,0 +1,262 @@
+"""What the caller passes to a run, checked against what the engine takes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.engine.errors import InputError, did_you_mean
+from tensorkiln.engine.memory import require_host_memory
+from tensorkiln.engine.schema import TensorSpec
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.pictures import Preprocess
+
+NOT_TENSORS = ("sequence", "optional")  # in `TensorSpec.dtype`; such values pass unchecked
+_REMEMBERED_SHAPES = 1024
+_EXAMPLE_PICTURE_SIDE = 256
+_EXAMPLE_LENGTH = 16
+
+
+class InputChecker:
+    """`on_gpu` gives a value's form as a GPU array, or None when the value is on the host."""
+
+    def __init__(
+        self, specs: Sequence[TensorSpec], preprocess: Preprocess, on_gpu: Callable[[Any, Any], Any] | None
+    ) -> None:
+        self._specs = {spec.name: spec for spec in specs}
+        self._dtypes = {spec.name: _numpy_type(spec) for spec in specs}
+        self._preprocess = preprocess
+        self._on_gpu = on_gpu
+        self._check_shapes = functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(check_shapes, specs))
+
+    def feeds(self, given: Any, stream: Any = None) -> dict[str, Any]:
+        """Arrays of the engine's types, by name. Those on the host are dense; those on a GPU stay there."""
+        named = given if type(given) is dict and given.keys() == self._specs.keys() else self._named(given)
+        feeds = {}
+        shapes = []
+        for name, dtype in self._dtypes.items():
+            value = named[name]
+            ready = type(value) is np.ndarray and value.dtype == dtype and value.flags.c_contiguous
+            if not ready and dtype is not None:
+                value = self._converted(self._specs[name], dtype, value, stream)
+            feeds[name] = value
+            shapes.append(None if dtype is None else value.shape)
+        self._check_shapes(tuple(shapes))
+        return feeds
+
+    def _named(self, given: Any) -> Mapping[str, Any]:
+        names = list(self._specs)
+        if hasattr(given, "keys"):
+            for name in list(given.keys()):
+                if name not in self._specs:
+                    raise InputError(f"The engine has no input {name!r}.", did_you_mean(str(name), names))
+            named = dict(given)
+        elif given is None:
+            named = {}
+        elif len(names) == 1:
+            named = {names[0]: given}
+        elif isinstance(given, list | tuple) and len(given) == len(names):
+            named = dict(zip(names, given, strict=True))
+        else:
+            raise InputError(
+                f"The engine has {len(names)} inputs, so it cannot take this {type(given).__name__}.",
+                hint=f"Pass a dict with the keys {names}.",
+            )
+        if missing := [name for name in names if name not in named]:
+            raise InputError(f"Input {missing[0]!r} was not given.", f"Pass a dict with the keys {names}.")
+        return named
+
+    def _converted(self, spec: TensorSpec, dtype: np.dtype[Any], value: Any, stream: Any) -> Any:
+        if self._on_gpu and (array := self._on_gpu(value, stream)) is not None:
+            if array.dtype != dtype:
+                raise InputError(
+                    f"Input {spec.name!r} is {array.dtype} on the GPU, but the engine takes {dtype}.",
+                    hint=f"Convert it to {dtype} there.",
+                )
+            return array
+        pictures = value if isinstance(value, list | tuple) and value else [value]
+        if dtype.kind != "O" and all(map(_is_picture, pictures)):
+            return self._stacked(spec, pictures)
+        return _as_type(spec, dtype, _host_array(spec, value), typed=hasattr(value, "dtype"))
+
+    def _stacked(self, spec: TensorSpec, pictures: Sequence[Any]) -> Array:
+        arrays = [self._preprocess.apply(picture, spec) for picture in pictures]
+        if len({array.shape for array in arrays}) > 1:
+            raise InputError(
+                f"The pictures for input {spec.name!r} differ in size, so they cannot share a batch.",
+                hint="Run them one at a time, or build with a size in `resize`.",
+            )
+        return np.concatenate(arrays)
+
+
+def _numpy_type(spec: TensorSpec) -> np.dtype[Any] | None:
+    if spec.dtype in NOT_TENSORS:
+        return None
+    if spec.dtype not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401 - it teaches NumPy the names of bfloat16 and the like
+
+    return np.dtype(spec.dtype)
+
+
+def _is_picture(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")
+    return isinstance(value, str | os.PathLike) or (pillow is not None and isinstance(value, pillow.Image))
+
+
+def _host_array(spec: TensorSpec, value: Any) -> Array:
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = value.float() if value.dtype == torch.bfloat16 else value
+    try:
+        return np.asarray(
+            value.get() if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get") else value
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"Input {spec.name!r} is a {type(value).__name__} that is not an array: {error}",
+            hint="Pass a NumPy array, a tensor, or the path of a picture.",
+        ) from error
+
+
+def _as_type(spec: TensorSpec, dtype: np.dtype[Any], array: Array, typed: bool) -> Array:
+    """Converts by value between floats, and between integers. Python's own integers may stand for floats."""
+    if array.dtype == dtype:
+        return np.asarray(array, order="C")
+    have, want = (
+        "i" if kind == "u" else "f" if kind == "V" else kind for kind in (array.dtype.kind, dtype.kind)
+    )
+    allowed = have == want or (have, want) == ("U", "O") or (not typed and (have, want) == ("i", "f"))
+    if not allowed or array.dtype.names:
+        pixels = array.dtype == np.uint8 and want == "f"
+        raise InputError(
+            f"Input {spec.name!r} has type {array.dtype}, but the engine takes {dtype}.",
+            hint="These look like raw pixels: preprocess them, or pass the picture itself."
+            if pixels
+            else f"Pass an array of {dtype}.",
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(dtype, order="C")
+    lost = np.isinf(converted) & ~np.isinf(array) if want == "f" else converted != array
+    if lost.any():
+        raise InputError(
+            f"Input {spec.name!r} holds {array[lost].flat[0]} as {array.dtype}, and the engine's {dtype} cannot.",
+            hint="Check how the data was scaled.",
+        )
+    return converted
+
+
+def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...] | None]) -> None:
+    """Raises unless each shape fits its input, and dimensions of one name have one size."""
+    sizes: dict[str, tuple[int, str]] = {}
+    for spec, shape in zip(specs, shapes, strict=True):
+        if spec.shape is None or shape is None:
+            continue
+        if not _fits(spec, shape):
+            raise InputError(
+                f"Input {spec.name!r} has shape {shape}, but the engine takes {describe_shape(spec)}.",
+                hint=_shape_hint(spec, shape),
+            )
+        for dim, size in zip(spec.shape, shape, strict=True):
+            if isinstance(dim, str) and (first := sizes.setdefault(dim, (size, spec.name)))[0] != size:
+                raise InputError(
+                    f"Dimension {dim!r} is {first[0]} in input {first[1]!r}, but {size} in input {spec.name!r}.",
+                    hint="Dimensions of one name must have one size.",
+                )
+
+
+def _fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
+    declared = spec.shape or ()
+    if len(shape) != len(declared):
+        return False
+    if spec.range:
+        return all(
+            low <= size <= high for low, size, high in zip(spec.range.min, shape, spec.range.max, strict=True)
+        )
+    return all(isinstance(dim, str) or dim == size for dim, size in zip(declared, shape, strict=True))
+
+
+def _shape_hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
+    for batch in ((), (1,)):
+        whole = (*batch, *shape)
+        remedies = ["Add a batch axis: array[None]."] * len(batch)
+        if batch and _fits(spec, whole):
+            return remedies[0]
+        if len(whole) == 4 and _fits(spec, (whole[0], whole[3], whole[1], whole[2])):
+            return " ".join([*remedies, "The data looks channels-last: use array.transpose(0, 3, 1, 2)."])
+        if len(whole) == 4 and _fits(spec, (whole[0], whole[2], whole[3], whole[1])):
+            return " ".join([*remedies, "The data looks channels-first: use array.transpose(0, 2, 3, 1)."])
+    return "Pass that shape, or build the engine for another with `shapes` (--shape NAME=MIN:OPT:MAX)."
+
+
+def describe_shape(spec: TensorSpec) -> str:
+    """Such as "(batch, 3, 224, 224)", or "(1..8, 3, 224, 224)" for an input with a range."""
+    if spec.shape is None:
+        return "any shape"
+    sizes: Sequence[object] = spec.shape
+    if spec.range:
+        bounds = zip(spec.range.min, spec.range.max, strict=True)
+        sizes = [low if low == high else f"{low}..{high}" for low, high in bounds]
+    return f"({', '.join(map(str, sizes))})"
+
+
+def refuse_nan(feeds: Mapping[str, Any]) -> None:
+    for name, array in feeds.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.size and np.isnan(array.max()):
+            place = tuple(map(int, np.unravel_index(np.isnan(array).argmax(), array.shape)))
+            raise InputError(
+                f"Input {name!r} holds NaN, first at index {place}.",
+                hint="Check the preprocessing: a division by zero is the usual cause.",
+            )
+
+
+def example_shapes(
+    specs: Sequence[TensorSpec], chosen: Mapping[str, tuple[int, ...]] | None = None
+) -> dict[str, tuple[int, ...]]:
+    """For each input: the shape in `chosen`, else the one that it was tuned for, else a small one."""
+    known = {spec.name: spec.range.opt for spec in specs if spec.range} | dict(chosen or {})
+    sizes = {
+        dim: size
+        for spec in specs
+        for dim, size in zip(spec.shape or (), known.get(spec.name, ()), strict=False)
+        if isinstance(dim, str)
+    }
+
+    def guess(axis: int, dim: int | str, rank: int) -> int:
+        free = 1 if axis == 0 else _EXAMPLE_PICTURE_SIDE if rank == 4 else _EXAMPLE_LENGTH
+        return dim if isinstance(dim, int) else sizes.setdefault(dim, free)
+
+    return {
+        spec.name: known.get(spec.name)
+        or tuple(guess(axis, dim, len(spec.shape or ())) for axis, dim in enumerate(spec.shape or ()))
+        for spec in specs
+    }
+
+
+def example_feeds(
+    specs: Sequence[TensorSpec], chosen: Mapping[str, tuple[int, ...]] | None = None
+) -> dict[str, Array]:
+    """Seeded inputs: floats from 0 to 1, any bytes for uint8, and 0 or 1 for other integers."""
+    random = np.random.default_rng(0)
+    shapes = example_shapes(specs, chosen)
+    require_host_memory(8 * sum(map(math.prod, shapes.values())), "An example of the inputs")
+    feeds = {}
+    for spec in specs:
+        if (dtype := _numpy_type(spec)) is None or dtype.kind == "O":
+            raise InputError(
+                f"Input {spec.name!r} is not a tensor of numbers, so no example of it can be made up.",
+                hint="Pass real inputs.",
+            )
+        if dtype.kind in "iub":
+            values: Array = random.integers(
+                256 if dtype == np.uint8 else 2, size=shapes[spec.name], dtype=np.uint8
+            )
+        else:
+            values = random.random(shapes[spec.name], np.float32)
+        feeds[spec.name] = np.asarray(values, dtype)
+    return feeds
