@@ -1,0 +1,150 @@
+"""FP16: weights in half precision, and FP32 for whatever half precision cannot hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.graph.query import ELEMENTWISE, WEIGHTED, attribute, constant
+from tensorkiln.quantize.network import is_pinned
+from tensorkiln.quantize.nodes import (
+    MOVES,
+    QDQ,
+    SHAPE_READERS,
+    Editor,
+    is_float,
+    name,
+    op,
+    pin_fp32,
+    variables,
+)
+from tensorkiln.quantize.options import Range
+
+_LARGEST = 65504.0
+_SAFE = _LARGEST / 2  # unseen data may go further than calibration did
+_SMALLEST = 2.0**-14  # below it, half precision loses digits
+_LARGE_WEIGHTS = 1024
+_GROWING = ("Exp", "Cosh", "Sinh", "ReduceSum", "ReduceProd", "ReduceSumSquare", "ReduceL1", "CumSum")
+_BOUNDING = ("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Sqrt", "Log")
+_CARRYING = (
+    ELEMENTWISE | MOVES | {"ReduceMean", "ReduceMax", "ReduceMin", "AveragePool", "GlobalAveragePool"}
+) - {*_BOUNDING}
+_EXACT_READERS = ("Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "NonMaxSuppression", "Range")
+
+
+def use_half(model: ir.Model, extremes: Mapping[str, Range]) -> None:
+    """Pins unsafe nodes to FP32, and stores the large weights of the others in half precision."""
+    for node, reason in unsafe_nodes(model.graph, extremes).items():
+        pin_fp32(node, reason)
+    editor, halves = Editor(model.graph), dict[ir.Value, ir.Value]()
+    for node in list(model.graph):
+        if op(node) not in (*WEIGHTED, "Gather") or is_pinned(node):
+            continue
+        for slot, value in enumerate(node.inputs[:2]):
+            array = constant(value)
+            if value is None or array is None or not is_float(value) or array.size < _LARGE_WEIGHTS:
+                continue
+            if value not in halves:
+                half = editor.constant(f"{name(value)}/fp16", array.astype(np.float16))
+                halves[value] = editor.insert(
+                    node, "Cast", [half], f"{name(value)}/fp32", to=int(ir.DataType.FLOAT)
+                )
+            node.replace_input_with(slot, halves[value])
+    editor.finish()
+
+
+def unsafe_nodes(graph: ir.Graph, extremes: Mapping[str, Range]) -> dict[ir.Node, str]:
+    """The nodes that make or read a value which half precision may not hold, each with the reason.
+
+    A tensor's measured extremes decide where there are any. Otherwise squares, exponentials, sums and what
+    follows from a constant that does not fit are suspect, until an operator brings them back to size.
+    """
+    wide: dict[ir.Value, str] = {}
+    unsafe: dict[ir.Node, str] = {}
+    for value in graph.inputs:
+        if reason := _measured(value, extremes):
+            wide[value] = reason
+    for node in graph:
+        if op(node) in QDQ | SHAPE_READERS or _runs_in_integers(node):
+            wide.update({v: reason for v in node.outputs if (reason := _measured(v, extremes))})
+        inherited = next((wide[value] for value in variables(node) if value in wide), "")
+        own = _misfit_constant(node)
+        for value in filter(is_float, node.outputs):
+            reason = _measured(value, extremes) or _whole_numbers(node)
+            if name(value) not in extremes and not _is_ratio(node, wide):
+                reason = reason or _may_grow(node) or ((own or inherited) if op(node) in _CARRYING else "")
+            if reason:
+                wide[value] = own = own or reason
+        if (own or inherited) and op(node) not in QDQ | SHAPE_READERS and not _runs_in_integers(node):
+            unsafe[node] = own or inherited
+    return _positions(graph) | unsafe
+
+
+def _measured(value: ir.Value, extremes: Mapping[str, Range]) -> str:
+    low, high = extremes.get(name(value), (0.0, 0.0))
+    peak = max(-low, high)
+    if not peak <= _SAFE:
+        return f"tensor {name(value)!r} reaches {peak:.3g}, and FP16 ends at 65504"
+    return (
+        f"tensor {name(value)!r} stays under {peak:.3g}, too small for FP16" if 0 < peak < _SMALLEST else ""
+    )
+
+
+def _misfit_constant(node: ir.Node) -> str:
+    if op(node) in QDQ or op(node) == "Resize":
+        return ""
+    for slot, value in enumerate(node.inputs):
+        if value is not None and is_float(value) and (array := constant(value)) is not None and array.size:
+            peak = max(float(array.max()), -float(array.min()))
+            harmless = op(node) == "Clip" or (op(node) in WEIGHTED and slot == 2 and peak < 1)
+            if not harmless and (not peak <= _LARGEST or 0 < peak < _SMALLEST):
+                return f"its constant {name(value)!r} reaches {peak:.3g}, which FP16 cannot hold"
+    return ""
+
+
+def _may_grow(node: ir.Node) -> str:
+    exponent = constant(node.inputs[1]) if op(node) == "Pow" else None
+    power = op(node) == "Pow" and (exponent is None or bool((np.abs(exponent) > 1).any()))
+    square = op(node) == "Mul" and node.inputs[0] is node.inputs[1]
+    if power or square or op(node) in _GROWING:
+        return f"the result of {name(node)!r} ({node.op_type}) may overflow FP16"
+    return ""
+
+
+def _whole_numbers(node: ir.Node) -> str:
+    source = node.inputs[0] if op(node) == "Cast" else None
+    counts = op(node) == "Range" or (
+        source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64)
+    )
+    return f"{name(node)!r} gives whole numbers, which FP16 holds only up to 2048" if counts else ""
+
+
+def _is_ratio(node: ir.Node, wide: Mapping[ir.Value, str]) -> bool:
+    return op(node) == "Div" and node.inputs[1] in wide
+
+
+def _runs_in_integers(node: ir.Node) -> bool:
+    producers = (value.producer() if value is not None else None for value in node.inputs[:2])
+    return op(node) in WEIGHTED and all(op(producer) == "DequantizeLinear" for producer in producers)
+
+
+def _positions(graph: ir.Graph) -> dict[ir.Node, str]:
+    """The arithmetic that leads to an index, a phase or a box to suppress, where 11 bits are too few."""
+    found: dict[ir.Node, str] = {}
+    for node in graph:
+        to_integer = op(node) == "Cast" and attribute(node, "to", 0) in (ir.DataType.INT32, ir.DataType.INT64)
+        if not (to_integer or op(node) in _EXACT_READERS) or not is_float(node.inputs[0]):
+            continue
+        reason = f"it computes positions for {name(node)!r}, which need more digits than FP16 has"
+        pending = [node]
+        while pending:
+            current = pending.pop()
+            found[current] = reason
+            sources = variables(current)[:1] if op(current) == "NonMaxSuppression" else variables(current)
+            producers = (value.producer() for value in sources if is_float(value))
+            pending += (
+                p for p in producers if p is not None and p not in found and op(p) in ELEMENTWISE | MOVES
+            )
+    return found

@@ -1,0 +1,149 @@
+"""The layers that can run in integers, each seen as a matrix of weights for every group of channels."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.engine.weights import Array
+from tensorkiln.graph.query import attribute, constant, operand
+from tensorkiln.quantize.nodes import is_float, name, op, required
+
+
+@dataclass(frozen=True)
+class WeightedLayer:
+    """A Conv, ConvTranspose, Gemm or MatMul with constant weights."""
+
+    node: ir.Node
+    weight: Array
+
+    @classmethod
+    def of(cls, node: ir.Node) -> WeightedLayer | str:
+        """The layer, or the reason why this node cannot run in integers."""
+        weight = constant(node.inputs[1])
+        if weight is None:
+            return "its weights are not constant"
+        if not is_float(node.inputs[1]):
+            return f"the model computes it in {weight.dtype}"
+        if constant(node.inputs[0]) is not None or attribute(node, "transA", 0):
+            return "its data is constant or transposed"
+        if (op(node) == "MatMul" and weight.ndim != 2) or not weight.size:
+            return "its weights are not a matrix"
+        return cls(node, weight) if np.isfinite(weight).all() else "its weights are not all finite"
+
+    @property
+    def name(self) -> str:
+        return name(self.node)
+
+    @property
+    def data(self) -> ir.Value:
+        return required(self.node, 0)
+
+    @property
+    def output(self) -> ir.Value:
+        return self.node.outputs[0]
+
+    @property
+    def is_convolution(self) -> bool:
+        return op(self.node) in ("Conv", "ConvTranspose")
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the data and of the output."""
+        return 1 if self.is_convolution else -1
+
+    @property
+    def weight_axis(self) -> int:
+        return weight_axis(self.node)
+
+    @property
+    def groups(self) -> int:
+        """A grouped ConvTranspose counts as one group, since ONNX makes its groups share their scales."""
+        return int(attribute(self.node, "group", 1)) if op(self.node) == "Conv" else 1
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.weight.shape[2:])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its channels can be scaled, and its bias changed, through constants alone."""
+        if op(self.node) == "ConvTranspose" and attribute(self.node, "group", 1) != 1:
+            return False
+        if attribute(self.node, "alpha", 1.0) != 1 or attribute(self.node, "beta", 1.0) != 1:
+            return False
+        if operand(self.node, 2) is None:
+            return True
+        bias = constant(self.node.inputs[2])
+        return bias is not None and math.prod(bias.shape[:-1]) == 1
+
+    def bias(self) -> Array:
+        """One number for each output channel. Only for a plain layer."""
+        bias = constant(operand(self.node, 2))
+        channels = self.weight.shape[self.weight_axis]
+        return np.zeros(channels, np.float32) + (0 if bias is None else bias.reshape(-1))
+
+    def matrix(self) -> Array:
+        """The weights as [group, output channel, input channel and tap]."""
+        weight = np.moveaxis(self.weight, self.weight_axis, 0)
+        return weight.reshape(self.groups, len(weight) // self.groups, -1)
+
+    def from_matrix(self, matrix: Array) -> Array:
+        shape = np.moveaxis(self.weight, self.weight_axis, 0).shape
+        return np.moveaxis(matrix.reshape(shape), 0, self.weight_axis)
+
+    def per_column(self, per_channel: Array) -> Array:
+        """A number for each input channel, laid out to broadcast against `matrix`."""
+        if per_channel.size == 1:
+            return per_channel.reshape(1, 1, 1)
+        return np.repeat(per_channel.reshape(self.groups, 1, -1), self.taps, axis=2)
+
+    def patches(self, data: Array, count: int, rng: np.random.Generator) -> Array:
+        """What the weights meet at up to `count` output positions, as [group, input channel and tap, position]."""
+        if not self.is_convolution:
+            rows = data.reshape(-1, data.shape[-1])
+            return rows[_some(len(rows), count, rng)].T[None]
+        batch, channels, *sizes = data.shape
+        sources = [self._sources(axis, size) for axis, size in enumerate(sizes)]
+        extents = (batch, *(source.shape[1] for source in sources))
+        row, *positions = np.unravel_index(_some(math.prod(extents), count, rng), extents)
+        index, inside = np.zeros((1, len(row)), np.intp), np.ones((1, len(row)), bool)
+        for size, source, position in zip(sizes, sources, positions, strict=True):
+            read = source[:, position]
+            index = (index[:, None] * size + np.maximum(read, 0)).reshape(-1, len(row))
+            inside = (inside[:, None] & (read >= 0)).reshape(-1, len(row))
+        planes = np.moveaxis(data, 0, 1).reshape(channels, -1)
+        patches: Array = planes.take(index + row * math.prod(sizes), axis=1)
+        if not inside.all():
+            patches *= inside
+        return patches.reshape(self.groups, -1, len(row))
+
+    def _sources(self, axis: int, size: int) -> Array:
+        """[tap, output position] along one axis: the input position that is read, or -1 for padding."""
+        rank, kernel = self.weight.ndim - 2, self.weight.shape[2 + axis]
+        stride, dilation = (attribute(self.node, key, [1] * rank)[axis] for key in ("strides", "dilations"))
+        before, after = attribute(self.node, "pads", [0] * 2 * rank)[axis::rank]
+        span, taps = dilation * (kernel - 1) + 1, np.arange(kernel)[:, None] * dilation
+        transposed = op(self.node) == "ConvTranspose"
+        if (mode := attribute(self.node, "auto_pad", "NOTSET")).startswith("SAME"):
+            total = max(span - stride if transposed else (-(-size // stride) - 1) * stride + span - size, 0)
+            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            after = total - before
+        if transposed:
+            spread = np.arange(max((size - 1) * stride + span - before - after, 1)) + before - taps
+            read = np.where(spread % stride == 0, spread // stride, -1)
+        else:
+            read = np.arange(max((size + before + after - span) // stride + 1, 1)) * stride - before + taps
+        return np.where((read >= 0) & (read < size), read, -1)
+
+
+def weight_axis(node: ir.Node) -> int:
+    """The axis of the node's weights that counts output channels."""
+    return 0 if op(node) == "Conv" or attribute(node, "transB", 0) else 1
+
+
+def _some(total: int, count: int, rng: np.random.Generator) -> Array:
+    return np.arange(total) if total <= count else np.sort(rng.choice(total, count, replace=False))

@@ -1,0 +1,129 @@
+"""A model with what is known of it before any range is: sizes, costs, and the layers that may be integers."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from tensorkiln.engine.errors import OptionError, did_you_mean
+from tensorkiln.graph.query import ELEMENTWISE, WEIGHTED, constant, macs
+from tensorkiln.quantize.layers import WeightedLayer
+from tensorkiln.quantize.nodes import PRECISION, RESHAPES, Editor, activations, name, op, pin_fp32, variables
+from tensorkiln.quantize.options import Compile, Feeds
+
+_SMALL_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Network:
+    model: ir.Model
+    shapes: dict[str, tuple[int, ...]]  # on one sample; without one, 1 stands for a dynamic size
+    layers: dict[str, WeightedLayer]  # in the graph's order
+    macs: dict[str, int]  # of every weighted node
+    stays_float: dict[str, str]  # weighted nodes that are not to run in integers, and why
+
+    @property
+    def candidates(self) -> list[str]:
+        return [key for key in self.layers if key not in self.stays_float]
+
+    def share(self, layers: Sequence[str] | frozenset[str]) -> float:
+        """Their part of all multiply-accumulates."""
+        return sum(self.macs[key] for key in layers) / max(sum(self.macs.values()), 1)
+
+
+def pin_layers(model: ir.Model, patterns: Sequence[str]) -> None:
+    """Marks as FP32 the nodes that `keep_float` names, by their own name or that of a result."""
+    nodes = list(model.graph.all_nodes())
+    for pattern in patterns:
+        exact = [node for node in nodes if pattern in (node.name, *map(name, node.outputs))]
+        found = exact or [
+            node
+            for node in nodes
+            if any(fnmatch.fnmatchcase(name(x), pattern) for x in (node, *node.outputs))
+        ]
+        if not found:
+            raise OptionError(
+                f"keep_float names {pattern!r}, and the model has no such layer.",
+                hint=did_you_mean(pattern, map(name, nodes))
+                + " `tensorkiln inspect` lists an engine's layers.",
+            )
+        for node in found:
+            pin_fp32(node, "named in keep_float")
+
+
+def is_pinned(node: ir.Node) -> bool:
+    return node.metadata_props.get(PRECISION) == "fp32"
+
+
+def survey(model: ir.Model, compile_graph: Compile, feeds: Feeds | None) -> Network:
+    shapes = measure_shapes(model, compile_graph, feeds)
+    weighted = [node for node in model.graph if op(node) in WEIGHTED]
+    network = Network(model, shapes, {}, {name(node): _macs(node, shapes) for node in weighted}, {})
+    pooled: set[ir.Value] = set()
+    for node in model.graph:
+        small = op(node) in WEIGHTED and network.share([name(node)]) < _SMALL_SHARE
+        follows = small or op(node) in ELEMENTWISE | RESHAPES
+        if _is_global_pool(node, shapes) or (follows and pooled.issuperset(variables(node))):
+            pooled.update(node.outputs)
+        if op(node) not in WEIGHTED:
+            continue
+        layer = "named in keep_float" if is_pinned(node) else WeightedLayer.of(node)
+        if isinstance(layer, str):
+            network.stays_float[name(node)] = layer
+            continue
+        network.layers[layer.name] = layer
+        if layer.output in pooled:
+            network.stays_float[layer.name] = "it follows a global pool, and is too small to gain from INT8"
+    return network
+
+
+def measure_shapes(
+    model: ir.Model, compile_graph: Compile, feeds: Feeds | None
+) -> dict[str, tuple[int, ...]]:
+    """The shape of every activation. The model is run only for those that do not follow from the inputs'."""
+    sizes: dict[object, int] = {}
+    for value in model.graph.inputs:
+        if feeds and value.shape is not None and name(value) in feeds:
+            sizes.update(zip(map(str, value.shape), feeds[name(value)].shape, strict=True))
+    sizes.pop("None", None)
+    shapes, unknown = {}, []
+    for value in activations(model.graph):
+        dims = [d if isinstance(d, int) else sizes.get(str(d)) for d in value.shape or ()]
+        shapes[name(value)] = tuple(1 if size is None else size for size in dims)
+        if value.shape is None or None in dims:
+            unknown.append(name(value))
+    if feeds and unknown:
+        probe = model.clone()
+        editor, values = Editor(probe.graph), {name(value): value for value in activations(probe.graph)}
+        asked = {key: ir.val(editor.fresh(f"{key}/shape"), ir.DataType.INT64) for key in unknown}
+        for key, result in asked.items():
+            probe.graph.append(ir.node("Shape", [values[key]], outputs=[result], name=editor.fresh("Shape")))
+            probe.graph.outputs.append(result)
+        results = compile_graph(probe)(feeds)
+        shapes.update({key: tuple(results[name(result)].tolist()) for key, result in asked.items()})
+    return shapes
+
+
+def _shape(value: ir.Value | None, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    if (array := constant(value)) is not None:
+        return array.shape
+    return shapes.get(name(value), ()) if value is not None else ()
+
+
+def _macs(node: ir.Node, shapes: dict[str, tuple[int, ...]]) -> int:
+    """At least one for each weight, since a dynamic size may be unknown or 0 on the sample."""
+    return max(macs(node, lambda value: _shape(value, shapes)), math.prod(_shape(node.inputs[1], shapes)), 1)
+
+
+def _is_global_pool(node: ir.Node, shapes: dict[str, tuple[int, ...]]) -> bool:
+    if op(node) in ("GlobalAveragePool", "GlobalMaxPool"):
+        return True
+    if op(node) not in ("AveragePool", "ReduceMean"):
+        return False
+    data, output = _shape(node.inputs[0], shapes), _shape(node.outputs[0], shapes)
+    known = node.outputs[0].shape is not None and all(isinstance(d, int) for d in node.outputs[0].shape[1:])
+    return known and len(data) > 2 and math.prod(output[1:]) in (data[1], data[-1])

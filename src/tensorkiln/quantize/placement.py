@@ -1,0 +1,120 @@
+"""Which tensors are rounded, and who reads the rounded value. This decides what a back end can fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from tensorkiln.graph.query import ELEMENTWISE, WEIGHTED
+from tensorkiln.quantize.network import Network, is_pinned
+from tensorkiln.quantize.nodes import (
+    SHAPE_READERS,
+    activations,
+    is_float,
+    moved_inputs,
+    name,
+    op,
+    upstream,
+    variables,
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    layers: frozenset[str]  # those that run in integers
+    readers: dict[
+        str, list[tuple[str, int]]
+    ]  # for each rounded tensor, in order: (node, slot) of its DQ's readers
+    moved_from: dict[str, list[str]]  # rounded tensors that hold only values of other rounded tensors
+
+    @property
+    def roots(self) -> list[str]:
+        """The tensors at which precision is lost."""
+        return [key for key in self.readers if key not in self.moved_from]
+
+
+def place(network: Network, layers: frozenset[str], ranged: Container[str] | None = None) -> Placement:
+    """Rounds the data of `layers`, as early as costs no accuracy. Only tensors in `ranged` have a range.
+
+    Nothing is rounded inside a run of elementwise operators, nor on the way to a float output.
+    """
+    graph = network.model.graph
+    nodes = {network.layers[key].node for key in layers}
+    feeding = upstream(network.layers[key].data for key in layers)
+    rounded = {network.layers[key].data for key in layers}
+
+    def has_range(value: ir.Value) -> bool:
+        return ranged is None or name(value) in ranged
+
+    def passes_on(node: ir.Node, value: ir.Value) -> bool:
+        averages = op(node) in ("AveragePool", "Resize") and node.inputs[0] is value
+        results = [result for result in node.outputs if result.uses() or result.is_graph_output()]
+        moves = averages or value in moved_inputs(node)
+        return moves and node.graph is graph and not is_pinned(node) and rounded.issuperset(results)
+
+    def reads_rounded(node: ir.Node, slot: int, value: ir.Value) -> bool:
+        if op(node) in WEIGHTED or is_pinned(node) or node.graph is not graph:
+            return node in nodes and slot == 0
+        if passes_on(node, value) or op(node) in SHAPE_READERS:
+            return True
+        if value.is_graph_input() or (op(node) == "MaxPool" and not moved_inputs(node)):
+            return False
+        return node in feeding or op(node) == "Add"
+
+    values = list(activations(graph))
+    for value in reversed(values):
+        readers = value.consumers()
+        passing = [reader for reader in readers if passes_on(reader, value)]
+        others = {op(reader) for reader in readers if reader not in passing}
+        if passing and others <= {"Add", *SHAPE_READERS} and not value.is_graph_output() and has_range(value):
+            rounded.add(value)
+    moved_from = {}
+    for node in graph:
+        sources = moved_inputs(node)
+        whole = op(node) != "Concat" or (len(sources) == len(node.inputs) and node.outputs[0] in rounded)
+        if (
+            sources
+            and whole
+            and node in feeding
+            and all(s in rounded and reads_rounded(node, 0, s) for s in sources)
+        ):
+            for result in filter(is_float, node.outputs):
+                rounded.add(result)
+                moved_from[name(result)] = [name(source) for source in sources]
+    rounded.update(filter(has_range, _shortcuts(network, nodes, feeding, rounded)))
+    readers_of = {
+        name(value): [(name(node), slot) for node, slot in value.uses() if reads_rounded(node, slot, value)]
+        for value in values
+        if value in rounded
+    }
+    return Placement(layers, readers_of, moved_from)
+
+
+def _shortcuts(
+    network: Network, layers: set[ir.Node], feeding: set[ir.Node], rounded: set[ir.Value]
+) -> Iterator[ir.Value]:
+    """At an Add of two integer layers, only one can be fused with it. The shallower is stored, so it is rounded."""
+    depth: dict[ir.Value, int] = {}
+    fused_with: dict[ir.Value, ir.Node] = {}
+    for node in network.model.graph:
+        inputs = variables(node)
+        level = max((depth.get(value, 0) for value in inputs), default=0) + (node in layers)
+        depth.update(dict.fromkeys(node.outputs, level))
+        open_runs = sorted((v for v in inputs if v in fused_with and v not in rounded), key=depth.__getitem__)
+        if node in layers:
+            fused_with[node.outputs[0]] = node
+        elif op(node) in ELEMENTWISE and open_runs and not is_pinned(node):
+            fused_with[node.outputs[0]] = fused_with[open_runs[-1]]
+            stored, fused = open_runs[0], open_runs[-1]
+            alike = network.shapes[name(stored)] == network.shapes[name(fused)]
+            alone = len(stored.uses()) == 1 and not stored.is_graph_output()
+            if (
+                op(node) == "Add"
+                and node in feeding
+                and fused_with[stored] is not fused_with[fused]
+                and alike
+                and alone
+            ):
+                yield stored

@@ -1,0 +1,185 @@
+"""What calibration keeps of the data. Each kind has a fixed size, and two of a kind merge into one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from tensorkiln.engine.weights import Array
+from tensorkiln.quantize.options import Range
+
+_HALF_BINS = 1 << 14
+_CHUNK = 1 << 17
+_PEAKS = 8
+_BLOCK = 1152
+_BUFFERED_POSITIONS = 256
+
+
+@dataclass
+class Histogram:
+    """Counts in equal bins from -2**exponent to 2**exponent, and exact zeros apart.
+
+    The span only ever doubles, which joins whole bins, so the counts do not depend on the order of the data.
+    """
+
+    exponent: int = -100
+    counts: Array = field(default_factory=lambda: np.zeros(2 * _HALF_BINS, np.int64))
+    zeros: int = 0
+
+    @property
+    def edges(self) -> Array:
+        return np.linspace(-(2.0**self.exponent), 2.0**self.exponent, len(self.counts) + 1)
+
+    def add(self, values: Array, peak: float) -> None:
+        """`peak` is the largest magnitude among the values."""
+        if peak:
+            self._widen(math.frexp(peak)[1])
+        factor, flat = np.float32(_HALF_BINS / 2.0**self.exponent), values.reshape(-1)
+        for start in range(0, len(flat), _CHUNK):
+            chunk = flat[start : start + _CHUNK]
+            bins = np.floor(chunk * factor).astype(np.intp)
+            bins += _HALF_BINS
+            zeros = int(np.count_nonzero(chunk == 0))
+            self.counts += np.bincount(bins, minlength=len(self.counts))
+            self.counts[_HALF_BINS] -= zeros
+            self.zeros += zeros
+
+    def merge(self, other: Self) -> None:
+        self._widen(other.exponent)
+        wide = Histogram(other.exponent, other.counts)
+        wide._widen(self.exponent)
+        self.counts = self.counts + wide.counts
+        self.zeros += other.zeros
+
+    def _widen(self, exponent: int) -> None:
+        if exponent > self.exponent:
+            joined = self.counts.reshape(-1, min(2 ** (exponent - self.exponent), _HALF_BINS)).sum(axis=1)
+            self.counts, self.exponent = np.pad(joined, _HALF_BINS - len(joined) // 2), exponent
+
+
+@dataclass
+class Peaks:
+    """For each channel, the few largest values that whole samples reached, above and below zero.
+
+    The gap between the first and the second says how far an unseen sample may go beyond the first.
+    """
+
+    tops: Array  # [side, rank, channel]: side 0 is above zero and side 1 below, both as magnitudes
+    samples: int = 0
+    values: int = 0  # in one channel, over all samples
+
+    @classmethod
+    def of(cls, array: Array, channels: tuple[int, ...], rows: int) -> Self:
+        """`channels` broadcasts against the array, which holds `rows` samples."""
+        by_row = rows > 1 and array.shape[:1] == (rows,) and channels[0] == 1
+        axes = tuple(axis for axis, size in enumerate(channels) if size == 1 and (axis or not by_row))
+        count = math.prod(channels)
+        sides = [
+            array.max(axes, initial=0).reshape(-1, count),
+            -array.min(axes, initial=0).reshape(-1, count),
+        ]
+        return cls(_largest(np.stack(sides)), rows if by_row else 1, array.size // count)
+
+    def merge(self, other: Self) -> None:
+        self.tops = _largest(np.concatenate([self.tops, other.tops], axis=1))
+        self.samples += other.samples
+        self.values += other.values
+
+
+def _largest(tops: Array) -> Array:
+    return np.sort(tops, axis=1)[:, : -_PEAKS - 1 : -1]
+
+
+@dataclass
+class Moments:
+    """The mean of what a layer's weights meet and, if `gram` is not None, its second moments.
+
+    Those are kept for blocks of neighbouring columns, so their size is linear in the layer's width.
+    """
+
+    total: Array  # [group, column]
+    gram: Array | None  # [group, block, column, column], about `centre`
+    centre: Array
+    count: int = 0
+    _pending: list[Array] = field(default_factory=list)
+
+    @classmethod
+    def around(cls, patches: Array, second: bool) -> Self:
+        """Empty moments. Squares are summed about the mean of these patches, which keeps float32 accurate."""
+        groups, columns, _ = patches.shape
+        blocks = -(-columns // _BLOCK)
+        width = -(-columns // blocks)
+        gram = np.zeros((groups, blocks, width, width), np.float32) if second else None
+        return cls(np.zeros((groups, columns)), gram, patches.mean(axis=2))
+
+    @property
+    def mean(self) -> Array:
+        return self.total / max(self.count, 1)
+
+    def add(self, patches: Array) -> None:
+        self.total += patches.sum(axis=2, dtype=np.float64)
+        self.count += patches.shape[2]
+        if self.gram is not None:
+            self._pending.append(patches)
+            if sum(waiting.shape[2] for waiting in self._pending) >= _BUFFERED_POSITIONS:
+                self._flush()
+
+    def merge(self, other: Self) -> None:
+        if self.gram is not None and other.gram is not None:
+            self.gram += other.count * (other.covariance() + self._outer(other.mean - self.centre))
+        self.total += other.total
+        self.count += other.count
+
+    def covariance(self) -> Array:
+        self._flush()
+        assert self.gram is not None
+        return np.asarray(self.gram / max(self.count, 1) - self._outer(self.mean - self.centre), np.float32)
+
+    def _outer(self, vector: Array) -> Array:
+        blocks = self._blocks(vector[..., None].astype(np.float32))
+        return np.asarray(blocks * blocks.swapaxes(2, 3))
+
+    def _blocks(self, patches: Array) -> Array:
+        assert self.gram is not None
+        groups, blocks, width, _ = self.gram.shape
+        if spare := blocks * width - patches.shape[1]:
+            patches = np.pad(patches, ((0, 0), (0, spare), (0, 0)))
+        return patches.reshape(groups, blocks, width, -1)
+
+    def _flush(self) -> None:
+        if self._pending and self.gram is not None:
+            blocks = self._blocks(np.concatenate(self._pending, axis=2) - self.centre[..., None])
+            self.gram += blocks @ blocks.swapaxes(2, 3)
+            self._pending.clear()
+
+
+@dataclass
+class Statistics:
+    """By tensor name, but `moments` by layer name. `grids` has the steps that all of an input's values lie on."""
+
+    samples: int = 0
+    extremes: dict[str, Range] = field(default_factory=dict)
+    peaks: dict[str, Peaks] = field(default_factory=dict)
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+    moments: dict[str, Moments] = field(default_factory=dict)
+    grids: dict[str, frozenset[float]] = field(default_factory=dict)
+
+    def widen(self, tensor: str, low: float, high: float) -> None:
+        known = self.extremes.get(tensor, (math.inf, -math.inf))
+        self.extremes[tensor] = min(known[0], low), max(known[1], high)
+
+    def merge(self, other: Self) -> None:
+        """Takes in the statistics of other samples. `other` must not be used afterwards."""
+        self.samples += other.samples
+        for tensor, (low, high) in other.extremes.items():
+            self.widen(tensor, low, high)
+        for tensor, steps in other.grids.items():
+            self.grids[tensor] = self.grids.get(tensor, steps) & steps
+        for kind in ("peaks", "histograms", "moments"):
+            mine = getattr(self, kind)
+            for key, theirs in getattr(other, kind).items():
+                if mine.setdefault(key, theirs) is not theirs:
+                    mine[key].merge(theirs)

@@ -1,0 +1,184 @@
+"""Chooses channel factors and ranges, tensor by tensor, from a model of the error that each choice causes.
+
+Three errors reach the next layer: the rounding of activations, the rounding of weights, and the clipping of
+values that calibration did not see. Equalizing channels trades the first for the other two. How much each
+kind matters at the model's output is not known here, so a `Recipe` weighs them and the caller measures.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.engine.weights import Array
+from tensorkiln.quantize.channels import Family
+from tensorkiln.quantize.layers import WeightedLayer
+from tensorkiln.quantize.network import Network
+from tensorkiln.quantize.nodes import name
+from tensorkiln.quantize.options import Range
+from tensorkiln.quantize.placement import Placement
+from tensorkiln.quantize.rounding import LayerInputs
+from tensorkiln.quantize.statistics import Peaks, Statistics
+
+_HEADROOMS = np.array([1, 0.5, 0.6, 0.7, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.75, 2])
+_SMALLEST_FACTOR = 1 / 256
+_WORTH_SCALING = 0.9  # of the error without factors
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Recipe:
+    strengths: tuple[float, ...]  # how much of each channel's range may move into the weights
+    clipping: float  # the number of values that a clipped peak stands for
+    weights: float  # the weight of the weights' error
+
+
+@dataclass(frozen=True)
+class Tuned:
+    ranges: dict[str, Range]
+    factors: dict[str, Array]
+    multiplied: frozenset[str]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """A layer by input channel. Errors are measured against the energy of its output."""
+
+    data: str
+    gains: Array  # [channel]: the error at the output for a unit of error in the channel
+    peaks: Array  # [group, output channel, input channel]: the largest weights
+    residual: Array  # [group, input channel]
+
+    @classmethod
+    def of(cls, layer: WeightedLayer, inputs: LayerInputs) -> _Reader:
+        matrix = layer.matrix()
+        by_channel = matrix.reshape(*matrix.shape[:2], -1, layer.taps)
+        squares = np.einsum("gok,gok->gk", matrix, matrix).astype(np.float64)
+        variance = np.ones(squares.shape) if inputs.variance is None else inputs.variance
+        residual = variance if inputs.residual is None else inputs.residual
+        energy = float((squares * variance).sum()) + _TINY
+        gains, residual = (
+            part.reshape(len(matrix), -1, layer.taps).sum(axis=2) for part in (squares, residual)
+        )
+        return cls(
+            name(layer.data), gains.reshape(-1) / energy, np.abs(by_channel).max(axis=3), residual / energy
+        )
+
+    def weight_error(self, factors: Array) -> float:
+        factors = np.broadcast_to(factors.reshape(-1), self.gains.shape).reshape(self.residual.shape)
+        steps = (self.peaks * factors[:, None].astype(np.float32)).max(axis=2).astype(np.float64) / 127
+        return float(((steps**2).sum(axis=1) * (self.residual / factors**2).sum(axis=1)).sum() / 12)
+
+
+class Tuner:
+    def __init__(
+        self,
+        network: Network,
+        placement: Placement,
+        families: list[Family],
+        inputs: Mapping[str, LayerInputs],
+    ) -> None:
+        self._placement, self._families = placement, families
+        self._readers: dict[str, list[_Reader]] = {}
+        for key in inputs:
+            reader = _Reader.of(network.layers[key], inputs[key])
+            self._readers.setdefault(reader.data, []).append(reader)
+
+    def tune(self, statistics: Statistics, recipe: Recipe) -> Tuned:
+        ranges, factors, multiplied = {}, {}, set[str]()
+        for family in self._families:
+            chosen, found = self._tune_family(family, statistics, recipe)
+            ranges.update(found)
+            if (chosen != 1).any():
+                factors.update({key: chosen[channels] for key, channels in family.channels.items()})
+                multiplied.update(family.multiplied)
+        for key, peaks in statistics.peaks.items():
+            if steps := statistics.grids.get(key):
+                ranges[key] = 0.0, 255 * min(steps)
+            elif key not in ranges:
+                ones = np.ones(peaks.tops.shape[2])
+                gains = sum(
+                    (r.gains for r in self._readers.get(key, ()) if r.gains.size == ones.size), ones * _TINY
+                )
+                ranges[key] = _best_range(peaks, ones, ones, gains, recipe)[1]
+        return Tuned(ranges, factors, frozenset(multiplied))
+
+    def _tune_family(
+        self, family: Family, statistics: Statistics, recipe: Recipe
+    ) -> tuple[Array, dict[str, Range]]:
+        channels = {key: ids.reshape(-1) for key, ids in family.channels.items() if key in statistics.peaks}
+        readers = [reader for key in channels for reader in self._readers.get(key, ())]
+        tops, gains = np.zeros((2, len(family.origins))), np.zeros(len(family.origins))
+        for key, ids in channels.items():
+            by_rank = statistics.peaks[key].tops.max(axis=0)
+            for rank in (0, 1):
+                np.maximum.at(tops[rank], ids, by_rank[min(rank, len(by_rank) - 1)])
+        for reader in readers:
+            ids = channels[reader.data]
+            np.add.at(gains, np.broadcast_to(ids, reader.gains.shape), reader.gains)
+        roots = [key for key in channels if key not in self._placement.moved_from]
+
+        def error(strength: float | None) -> float:
+            first, second = _factors(tops, family.origins, strength)
+            total = recipe.weights * sum(
+                reader.weight_error(first[channels[reader.data]]) for reader in readers
+            )
+            for key in roots:
+                ids = channels[key]
+                total += _best_range(statistics.peaks[key], first[ids], second[ids], gains[ids], recipe)[0]
+            return total * (_WORTH_SCALING if (first == 1).all() else 1)
+
+        usable = readers and statistics.samples > 1 and not statistics.grids.keys() & channels.keys()
+        strength = min(recipe.strengths, key=error) if usable and recipe.strengths else None
+        first, second = _factors(tops, family.origins, strength)
+        return first.astype(np.float32), {
+            key: _best_range(statistics.peaks[key], first[ids], second[ids], gains[ids] + _TINY, recipe)[1]
+            for key, ids in channels.items()
+        }
+
+
+def _factors(tops: Array, origins: Array, strength: float | None) -> Array:
+    """Factors from the channels' largest peaks, and from their second largest, as if that sample were unseen.
+
+    Even at strength 0, the layers that feed one Concat are brought to the same range. A quiet channel
+    may only be resting, so it is not taken for much smaller than its neighbours.
+    """
+    if strength is None or not tops.any():
+        return np.ones_like(tops)
+    sizes = np.ones_like(tops)
+    for origin in np.unique(origins):
+        block = tops[:, origins == origin]
+        if block.any():
+            block = np.maximum(block, np.median(block[0, block[0] > 0]) / 4)
+            sizes[:, origins == origin] = block.max() ** (1 - strength) * block**strength
+        else:
+            sizes[:, origins == origin] = tops.max()
+    factors = np.maximum(sizes / sizes.max(), _SMALLEST_FACTOR)
+    return factors.astype(np.float16).astype(np.float64)  # the portable graph records them in half precision
+
+
+def _best_range(
+    peaks: Peaks, first: Array, second: Array, gains: Array, recipe: Recipe
+) -> tuple[float, Range]:
+    """The error and the range, of the stored values. The clipping of unseen samples is estimated by holding
+    each channel's highest sample against the range that the second highest would have given."""
+    tops = peaks.tops.astype(np.float64)
+    next_best = tops[:, min(1, tops.shape[1] - 1)]
+    reach, seen_reach = (tops[:, 0] / first).max(axis=1), (next_best / second).max(axis=1)
+    ends = reach[:, None] * _HEADROOMS  # [side, headroom]
+    unseen = tops[:, None, 0] - (seen_reach[:, None] * _HEADROOMS)[..., None] * second
+    others = tops[:, None, 1:] - ends[..., None, None] * first
+    clipping = (np.maximum(unseen, 0) ** 2 + (np.maximum(others, 0) ** 2).sum(axis=2)) @ gains
+    per_sample = peaks.values / peaks.samples
+    clipping *= min(recipe.clipping, per_sample) / max(peaks.values, 1)
+    unknown = (ends < (tops[:, -1] / first).max(axis=1)[:, None]) & (
+        _HEADROOMS < 1
+    )  # past the peaks that were kept
+    clipping[unknown] = np.inf
+    nonzero = 1.0 if reach[1] else 0.5
+    rounding = nonzero * ((ends[0, :, None] + ends[1]) / 255) ** 2 / 12 * (gains @ first**2)
+    error = rounding + clipping[0, :, None] + clipping[1]
+    above, below = np.unravel_index(error.argmin(), error.shape)
+    return float(error.min()), (-float(ends[1, below]), float(ends[0, above]))
