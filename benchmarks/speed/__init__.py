@@ -1,0 +1,1 @@
+"""Times engines against PyTorch's FP16 on one GPU: `python -m benchmarks.speed --help`."""

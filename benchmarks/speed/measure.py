@@ -1,0 +1,127 @@
+"""Checks and times one case."""
+
+import dataclasses
+import statistics
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+import tensorkiln as tk
+from benchmarks.speed import checks
+from benchmarks.speed.peers import Networks
+
+ROUNDS = 3
+SECONDS = 0.1  # for each contender in each round
+CALLERS = 3
+
+
+class Bench:
+    """One case's contenders, all in this process."""
+
+    def __init__(self, case, peers):
+        torch.set_grad_enabled(False)
+        self.case = case
+        self.host = case.workload.inputs(case.batch, 2)
+        self.x = self.host.cuda()
+        networks = Networks(case, self.x)
+        self.reference = networks.reference()
+        self.results, self.timers = {}, {}
+        for kind in peers if case.workload.peer else ():
+            self._attempt(kind, self._add_peer, networks)
+        torch.cuda.synchronize()
+
+    def measure(self, precisions, profile):
+        engines = {}
+        self._time(self.timers)  # the peers are on record should a kernel of ours spoil the context
+        for precision in precisions:
+            self._attempt(precision, self._add_engine, engines)
+        self._time(self.timers)
+        for precision, engine in engines.items():
+            self._attempt(precision, self._add_call_times, engine)
+            if profile:
+                self._attempt(precision, self._add_profile, engine)
+        return self.results
+
+    def _attempt(self, name, step, *args):
+        result = self.results.setdefault(name, {})
+        try:
+            step(name, result, *args)
+        except Exception as error:
+            traceback.print_exc(limit=-6)
+            result.setdefault("error", f"{type(error).__name__}: {str(error)[:300]}")
+
+    def _add_peer(self, kind, result, networks):
+        peer = networks.peer(kind)
+        result |= checks.compare(self.case.workload, "fp16", peer.outputs, self.reference)
+        self.timers[kind] = peer.samples
+
+    def _add_engine(self, precision, result, engines):
+        start = time.perf_counter()
+        engine = tk.load(self.case.engine(precision), device="cuda")
+        report = engine.report
+        result |= {
+            "load_seconds": round(time.perf_counter() - start, 3),
+            **{step: float(seconds) for step, seconds in engine.metadata.items()},
+            "tuned": "tuning_seconds" in engine.metadata,
+            "int8_mac_fraction": report["int8_mac_fraction"],
+            "cpu_layers": sum(layer["device"] == "cpu" for layer in report["layers"]),
+        }
+        outputs = [each.numpy() for each in engine.run(self.x).values()]
+        result |= checks.compare(self.case.workload, precision, outputs, self.reference)
+        feeds = {engine.inputs[0].name: self.x}
+        if result["cpu_layers"]:  # no single graph to replay, and the copies must count
+            self.timers[precision] = lambda repeats: self._calls(engine, self.x, repeats)
+        else:
+            self.timers[precision] = lambda repeats: engine._executor.samples(
+                feeds, repeats=repeats, warmup=3
+            )
+        engines[precision] = engine
+
+    def _time(self, timers):
+        """The contenders take turns, so that heat and clocks treat them alike."""
+        samples = {name: [] for name in timers}
+
+        def take_turn(name, result):
+            repeats = _repeats(min(samples[name] or timers[name](1)))
+            samples[name] += timers[name](repeats)
+            result["microseconds"] = round(statistics.median(samples[name]), 1)
+
+        for _ in range(ROUNDS):
+            for name in timers:
+                self._attempt(name, take_turn)
+
+    def _calls(self, engine, x, repeats):
+        """The wall time of each call, until its outputs are complete."""
+        times, wait = [], torch.cuda.current_stream().synchronize
+        for _ in range(repeats + 2):
+            start = time.perf_counter()
+            outputs = engine.run(x)
+            wait()
+            times.append((time.perf_counter() - start) * 1e6)
+            del outputs
+        return times[2:]
+
+    def _add_call_times(self, _, result, engine):
+        host = self.host.numpy()
+        repeats = _repeats(result["microseconds"])
+        result["call_microseconds"] = round(statistics.median(self._calls(engine, self.x, repeats)), 1)
+        repeats = _repeats(self._calls(engine, host, 1)[0])
+        result["host_microseconds"] = round(statistics.median(self._calls(engine, host, repeats)), 1)
+        with ThreadPoolExecutor(CALLERS) as pool:
+            inputs = [np.array(host) for _ in range(CALLERS)]
+            for count in (2, repeats):  # the first pass only warms up
+                start = time.perf_counter()
+                list(pool.map(lambda x, count=count: [engine.run(x) and None for _ in range(count)], inputs))
+            elapsed = (time.perf_counter() - start) * 1e6
+        result["pipelined_microseconds"] = round(elapsed / (CALLERS * repeats), 1)
+
+    def _add_profile(self, _, result, engine):
+        rows = engine._executor.profile({engine.inputs[0].name: self.x}, repeats=7)
+        result["profile"] = [dataclasses.asdict(row) for row in rows]
+
+
+def _repeats(microseconds):
+    return max(3, min(100, int(SECONDS * 1e6 / max(microseconds, 1))))

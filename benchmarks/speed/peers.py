@@ -1,0 +1,87 @@
+"""The PyTorch contenders: FP16, channels last, on an input that is already in that form."""
+
+import torch
+from torch._inductor import config
+
+from benchmarks.speed import checks, translate
+
+PEERS = ("cudnn", "compile")
+
+
+class Peer:
+    """Replayed as a CUDA graph, unless the sizes of its tensors depend on the data."""
+
+    def __init__(self, function, x, capture):
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                self.outputs = function(x)
+        torch.cuda.synchronize()
+        self._kept = (function, x)
+        self._work = lambda: function(x)
+        if capture:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self.outputs = function(x)
+            graph.replay()
+            self._work = graph.replay
+        self.outputs = _as_tuple(self.outputs)
+
+    def samples(self, repeats):
+        """Microseconds for each of `repeats` runs queued back to back, which is how engines are timed."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+        for _ in range(3):
+            self._work()
+        events[0].record()
+        for event in events[1:]:
+            self._work()
+            event.record()
+        events[-1].synchronize()
+        return [events[index].elapsed_time(events[index + 1]) * 1000 for index in range(repeats)]
+
+
+class Networks:
+    """One case's network in PyTorch, in the forms that the reference and the peers need."""
+
+    def __init__(self, case, x):
+        self._workload, self._x = case.workload, x
+        self._model = translate.read(case.model, x.shape) if case.workload.peer == "graph" else None
+
+    def _module(self, fused=False):
+        module = translate.translate(self._model, fused=fused) if self._model else self._workload.module()
+        return module.to(self._x.device)
+
+    def reference(self):
+        """The outputs in true FP32. A workload with a PyTorch source is judged by that, not by its export."""
+        workload = self._workload
+        module = workload.module().to(self._x.device) if workload.network else self._module()
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            outputs = _as_tuple(module(self._x))
+        if workload.nms:
+            found = checks.suppress(*outputs, module.anchors(*workload.shape[1:]).to(self._x.device))
+            return [(boxes.cpu(), classes.cpu()) for boxes, classes in found]
+        return [each.cpu() for each in outputs]
+
+    def function(self, kind):
+        """The FP16 form of one peer, and its input."""
+        module = self._module(fused=kind == "cudnn" and self._x.is_cuda).to(memory_format=torch.channels_last)
+        x = self._x.half().contiguous(memory_format=torch.channels_last)
+        if self._workload.peer == "detector":
+            backbone = module.detector.backbone.half()
+            module.detector.backbone = _compiled(backbone) if kind == "compile" else backbone
+            return torch.autocast(x.device.type, torch.float16)(module.forward), x
+        return _compiled(module.half()) if kind == "compile" else module.half(), x
+
+    def peer(self, kind):
+        torch.backends.cudnn.benchmark = True
+        return Peer(*self.function(kind), capture=self._workload.peer != "detector")
+
+
+def _compiled(module):
+    config.freezing = True
+    return torch.compile(module, dynamic=False)
+
+
+def _as_tuple(outputs):
+    return (outputs,) if torch.is_tensor(outputs) else tuple(outputs)
