@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -84,50 +85,61 @@ def _entries(model: ir.Model, starts: Mapping[str, ir.Value]) -> dict[str, ir.Va
     return entries
 
 
-def set_shapes(model: ir.Model, shapes: Mapping[str, ShapeRange]) -> list[str]:
-    """Fix each dimension whose range is one size, and free the others. Returns the inputs that changed size."""
+def requested_shape(
+    name: str, declared: Sequence[Dim] | None, shapes: Mapping[str, ShapeRange]
+) -> Sequence[Dim] | None:
+    """A dimension whose range is one size is fixed, and any other is free."""
+    if name not in shapes:
+        return declared
+    span = shapes[name]
+    if declared is not None and len(declared) != len(span.min):
+        raise OptionError(
+            f"Input {name!r} has {len(declared)} dimensions, {list(declared)}, but the shape given has {len(span.min)}.",
+            hint="Give every dimension, the batch included.",
+        )
+    sizes = enumerate(zip(declared or [None] * len(span.min), span.min, span.max, strict=True))
+    stem = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return [
+        low if low == high else size if isinstance(size, str) else f"{stem}_{axis}" if axis else "batch"
+        for axis, (size, low, high) in sizes
+    ]
+
+
+def set_shapes(model: ir.Model, shapes: Mapping[str, ShapeRange]) -> None:
+    """A named size that is fixed in one input is fixed in the others too."""
     inputs = {value.name or "": value for value in model.graph.inputs if value.const_value is None}
-    overridden, fixed = [], {}
-    for name, span in shapes.items():
+    fixed: dict[Dim, Dim] = {}
+    for name in shapes:
         if name not in inputs:
             raise OptionError(
                 f"A shape is given for {name!r}, which is not an input.", hint=did_you_mean(name, inputs)
             )
         old = dims(inputs[name])
-        if old is not None and len(old) != len(span.min):
-            raise OptionError(
-                f"Input {name!r} has {len(old)} dimensions, {list(old)}, but the shape given has {len(span.min)}.",
-                hint="Give every dimension, the batch included.",
-            )
-        new: list[Dim] = []
-        for size, low, high in zip(old or [None] * len(span.min), span.min, span.max, strict=True):
-            new.append(low if low == high else size if isinstance(size, str) else None)
-            if isinstance(size, int) and size > 0 and new[-1] != size:
-                overridden.append(name)
+        new = requested_shape(name, old, shapes) or ()
+        for before, after in zip(old or (), new, strict=False):
             if (
-                isinstance(size, str)
-                and size.isidentifier()
-                and size != "None"
-                and (old or ()).count(size) == 1
+                isinstance(before, str)
+                and before.isidentifier()
+                and before != "None"
+                and (old or ()).count(before) == 1
             ):
-                fixed[size] = new[-1]
+                fixed[before] = after
         inputs[name].shape = ir.Shape(new)
     for name, value in inputs.items():
         if name not in shapes and (shape := dims(value)) is not None:
-            value.shape = ir.Shape(
-                [fixed.get(size, size) if isinstance(size, str) else size for size in shape]
-            )
-    return overridden
+            value.shape = ir.Shape([fixed.get(size, size) for size in shape])
+
+
+def missing_shape(name: str | None) -> ModelError:
+    return ModelError(
+        f"Input {name!r} has no shape.",
+        hint=f"Give it one, such as --shape {name}=1x3x224x224, or `shapes=` in Python.",
+    )
 
 
 def require_typed_inputs(model: ir.Model) -> None:
     for value in model.graph.inputs:
-        if value.const_value is not None:
-            continue
-        if value.type is None:
+        if value.const_value is None and value.type is None:
             raise ModelError(f"Input {value.name!r} has no element type.", hint="Export the model again.")
-        if isinstance(value.type, ir.TensorType) and value.shape is None:
-            raise ModelError(
-                f"Input {value.name!r} has no shape.",
-                hint=f"Give it one, such as --shape {value.name}=1x3x224x224, or `shapes=` in Python.",
-            )
+        if value.const_value is None and isinstance(value.type, ir.TensorType) and value.shape is None:
+            raise missing_shape(value.name)

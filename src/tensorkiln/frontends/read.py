@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import onnx
 
+from tensorkiln.engine.errors import ModelError, OptionError
 from tensorkiln.engine.schema import ShapeRange
-from tensorkiln.frontends import boundary, onnx_file
-from tensorkiln.frontends.locate import Origin
-from tensorkiln.frontends.source import SourceModel
+from tensorkiln.frontends import boundary, caffe, darknet, onnx_file
+from tensorkiln.frontends.identify import Kind, identify, require_real_file
+from tensorkiln.frontends.locate import Origin, locate
+from tensorkiln.frontends.source import Request, SourceModel
+from tensorkiln.frontends.unsupported import check_operators
+
+# The formats that come as two files: the reader, the description's suffixes and the weights'.
+_CAFFE = (caffe.read, (".prototxt",), (".caffemodel",))
+_DARKNET = (darknet.read, (".cfg",), (".weights",))
+_PAIRS = {"prototxt": _CAFFE, "caffemodel": _CAFFE, "cfg": _DARKNET, "darknet_weights": _DARKNET}
 
 
 def read_model(
@@ -23,12 +33,57 @@ def read_model(
     example_inputs: object = None,
     random_weights: bool = False,
 ) -> SourceModel:
-    model = (
-        onnx_file.read_message(source)
-        if isinstance(source, onnx.ModelProto)
-        else onnx_file.read_file(Origin(source))
-    )
-    boundary.cut(model, inputs or (), outputs or ())
-    boundary.set_shapes(model, shapes or {})
+    """The model as one graph whose operators are all known. `source` is left as it was."""
+    path = None if weights is None else locate(weights, "weights file")
+    request = Request(path, inputs or (), outputs or (), shapes or {}, example_inputs, random_weights)
+    found = _read(source, request)
+    model = found.model
+    boundary.cut(model, request.inputs, request.outputs)
+    boundary.set_shapes(model, request.shapes)
     boundary.require_typed_inputs(model)
-    return SourceModel(model, "onnx")
+    check_operators(model)
+    return found
+
+
+def _read(source: object, request: Request) -> SourceModel:
+    origin = Origin(source) if isinstance(source, str | os.PathLike) else None
+    kind = None if origin is None else identify(origin.path)
+    if origin is not None and kind in _PAIRS:
+        return _read_pair(origin, kind, request)
+    if request.weights is not None or request.random_weights:
+        raise OptionError(
+            "This model holds its own weights.",
+            hint="--weights and --random-weights are for Caffe and Darknet models.",
+        )
+    if isinstance(source, onnx.ModelProto):
+        return SourceModel(onnx_file.read_message(source), "onnx")
+    return SourceModel(onnx_file.read_file(origin), "onnx")
+
+
+def _read_pair(origin: Origin, kind: Kind, request: Request) -> SourceModel:
+    """Either file may be the one that is named."""
+    reader, description_suffixes, weights_suffixes = _PAIRS[kind]
+    if request.weights is not None and request.random_weights:
+        raise OptionError(
+            "Both a weights file and random weights were asked for.", hint="Choose one of them."
+        )
+    description: Path | None = origin.path
+    weights = request.weights
+    if kind in ("caffemodel", "darknet_weights"):
+        description, weights = weights or origin.companion(*description_suffixes), origin.path
+    elif weights is None and not request.random_weights:
+        weights = origin.companion(*weights_suffixes)
+    if description is None:
+        raise ModelError(
+            f"{origin.path} holds weights, and no {description_suffixes[0]} file that describes them is beside it.",
+            hint=f"Pass the {description_suffixes[0]} file as the model, and this file with --weights.",
+        )
+    if request.random_weights:
+        return reader(description, dataclasses.replace(request, weights=None))
+    if weights is None:
+        raise ModelError(
+            f"{description} has no weights, and no {weights_suffixes[0]} file of the same name is beside it.",
+            hint="Name the file with --weights, or build for timing alone with --random-weights.",
+        )
+    require_real_file(weights)
+    return reader(description, dataclasses.replace(request, weights=weights))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -26,3 +27,5 @@ class SourceModel:
     model: ir.Model
     format: str  # "onnx", "pytorch", "tensorflow", "caffe" or "darknet"
     notes: tuple[str, ...] = ()  # what the user should know about how the model was read
+    random_weights: bool = False
+    preprocess: Mapping[str, Any] | None = None  # how the model's own files say to prepare pictures

@@ -83,7 +83,11 @@ class Builder:
 
     def model(self, inputs: Sequence[ir.Value], outputs: Mapping[str, ir.Value]) -> ir.Model:
         graph = ir.Graph(
-            inputs, list(outputs.values()), nodes=self.nodes, opset_imports=dict(self.opsets), name="main"
+            inputs,
+            list(outputs.values()),
+            nodes=self.nodes,
+            opset_imports={**{node.domain: 1 for node in self.nodes}, **self.opsets},
+            name="main",
         )
         model = ir.Model(graph, ir_version=IR_VERSION, producer_name="tensorkiln")
         tidy(model, list(outputs))

@@ -15,7 +15,7 @@ from tensorkiln.graph.contents import settled
 from tensorkiln.graph.edit import constant_of, made_up, make_constant
 from tensorkiln.graph.infer import misfit
 from tensorkiln.graph.query import WEIGHTED, attribute, constant, has_subgraphs, is_op, operands, static_shape
-from tensorkiln.graph.single import session_for
+from tensorkiln.graph.single import run_node
 from tensorkiln.graph.sweep import RANDOM, Replacement
 
 # A model's own quantization is information for the builder, so it stays as it was written.
@@ -109,10 +109,4 @@ def _with_runtime(node: ir.Node, opsets: Mapping[str, int]) -> Sequence[Array | 
     """None when ONNX Runtime cannot compute it: the node then stays, and fails only if it is ever run."""
     if not all(_is_plain(value.dtype) for value in node.outputs if value.name != ""):
         return None
-    if (session := session_for(node, opsets)) is None:
-        return None
-    try:
-        results = iter(session.run(None, {}))
-    except Exception:  # ONNX Runtime's errors have no common base
-        return None
-    return [next(results) if value.name != "" else None for value in node.outputs]
+    return run_node(node, opsets)

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from tensorkiln.engine.errors import ModelError
 from tensorkiln.graph import sizes
-from tensorkiln.graph.contents import contents, follow
+from tensorkiln.graph.contents import contents, follow, settled
 from tensorkiln.graph.query import Dim, attribute, constant, dims, has_subgraphs, operand, operands
 
 _LARGEST_ARGUMENT = 1024  # elements of a constant that ONNX's rules get to see
@@ -68,12 +68,16 @@ def infer(node: ir.Node, opsets: Mapping[str, int], *, strict: bool = True) -> N
     follow(node)
 
 
-def misfit(node: ir.Node, error: Exception | str) -> ModelError:
+class MisfitError(ModelError):
+    """A node's inputs or attributes are not what its operator takes."""
+
+
+def misfit(node: ir.Node, error: Exception | str) -> MisfitError:
     shown = ", ".join(
         f"{value.name!r} {value.dtype} {value.shape or ''}".rstrip() for value in operands(node)[:4]
     )
     reason = re.sub(r"\[\w+Error\]|\s+", " ", str(error).split("==>")[0]).strip()
-    return ModelError(
+    return MisfitError(
         f"Node {node.name!r} ({node.op_type}) cannot take its inputs ({shown}): {reason}",
         hint="If you chose the input shapes, check that the model allows them. Otherwise export it again.",
     )
@@ -114,6 +118,8 @@ def _ask_onnx(
             ir.serde.serialize_shape_into(kind, value.shape)
         if shapes and value.const_value is not None and value.const_value.size <= _LARGEST_ARGUMENT:
             data[name] = ir.serde.serialize_tensor(value.const_value)
+        elif shapes and (array := settled(value)) is not None:
+            data[name] = onnx.numpy_helper.from_array(array)
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
 

@@ -13,6 +13,7 @@ from tensorkiln.graph.build import IR_VERSION, OPSET
 from tensorkiln.graph.edit import remove
 from tensorkiln.graph.floats import to_float32
 from tensorkiln.graph.fold import fold, in_memory, lift_constant
+from tensorkiln.graph.foreign import type_foreign
 from tensorkiln.graph.query import dims, rank
 from tensorkiln.graph.rules import RULES
 from tensorkiln.graph.sizes import OPAQUE
@@ -31,7 +32,13 @@ def clean(model: ir.Model) -> ir.Model:
     _prepare(model)
     to_float32(model)
     opsets = model.opset_imports
-    sweep = Sweep(opsets, prepare=(lift_constant, upgrade), general=(fold,), rules=RULES, enter=control.enter)
+    sweep = Sweep(
+        opsets,
+        prepare=(lift_constant, upgrade),
+        general=(type_foreign, fold),
+        rules=RULES,
+        enter=control.enter,
+    )
     # One sweep does nearly everything. More are for what its removals uncover, such as a layer whose
     # second reader was a Shape.
     for _ in range(_MOST_ROUNDS):

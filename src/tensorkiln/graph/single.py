@@ -2,13 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from tensorkiln.engine.weights import Array
 from tensorkiln.graph.build import IR_VERSION
+from tensorkiln.graph.query import constant
 from tensorkiln.runtime.cpu import onnx_runtime
+
+_LARGEST_ARGUMENT = 1024  # elements of a constant that is part of the session; larger ones are fed to it
+
+
+@functools.cache
+def runtime_operators() -> frozenset[tuple[str, str]]:
+    """The domain and the type of each operator that has a CPU kernel."""
+    kernels = onnx_runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+    return frozenset(
+        (kernel.domain, kernel.op_name) for kernel in kernels if kernel.provider == "CPUExecutionProvider"
+    )
+
+
+def run_node(
+    node: ir.Node, opsets: Mapping[str, int], arrays: Sequence[Array | None] = ()
+) -> list[Array | None] | None:
+    """The outputs, given an array for each input that is not constant. None when they cannot be computed."""
+    if (session := session_for(node, opsets)) is None:
+        return None
+    known = {f"i{slot}": constant(value) for slot, value in enumerate(node.inputs)}
+    known |= {f"i{slot}": array for slot, array in enumerate(arrays) if array is not None}
+    try:
+        results = iter(session.run(None, {entry.name: known[entry.name] for entry in session.get_inputs()}))
+    except Exception:  # ONNX Runtime's errors have no common base
+        return None
+    return [next(results) if value.name != "" else None for value in node.outputs]
 
 
 def session_for(node: ir.Node, opsets: Mapping[str, int]) -> Any:
@@ -18,8 +47,13 @@ def session_for(node: ir.Node, opsets: Mapping[str, int]) -> Any:
         for slot, value in enumerate(node.inputs)
     ]
     for old, new in zip(node.inputs, inputs, strict=True):
-        if old is not None and new is not None:
-            new.const_value = old.const_value
+        tensor = None if old is None else old.const_value
+        if (
+            new is not None
+            and tensor is not None
+            and (tensor.size <= _LARGEST_ARGUMENT or tensor.dtype.numpy().isbuiltin != 1)
+        ):
+            new.const_value = tensor
     copy = ir.Node(
         node.domain, node.op_type, inputs, list(node.attributes.values()), num_outputs=len(node.outputs)
     )

@@ -1,0 +1,100 @@
+"""SSD's prior boxes and its final detections."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.engine.memory import require_host_memory
+from tensorkiln.frontends import recipes
+from tensorkiln.frontends.caffe.layer import Layer
+from tensorkiln.frontends.caffe.text import Message
+from tensorkiln.graph import make_constant
+
+
+def _box_sizes(options: Message) -> list[tuple[float, float]]:
+    """Widths and heights: for each size its square, the square between it and its maximum, then the other ratios."""
+    ratios, flip = [1.0], options.flag("flip", True)
+    smallest, largest, given = (options.numbers(key) for key in ("min_size", "max_size", "aspect_ratio"))
+    if not smallest or len(largest) not in (0, len(smallest)) or min(smallest + largest + given) <= 0:
+        raise options.error("it needs a positive min_size, and either no max_size or one for each.")
+    for ratio in given:
+        if all(abs(ratio - other) >= 1e-6 for other in ratios):
+            ratios += [ratio, 1 / ratio] if flip else [ratio]
+    sizes = []
+    for slot, side in enumerate(smallest):
+        sizes += [(side, side), *((math.sqrt(side * limit),) * 2 for limit in largest[slot : slot + 1])]  # type: ignore[list-item]
+        sizes += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
+    return sizes
+
+
+def prior_box(layer: Layer) -> ir.Value:
+    """[1, 2, 4 * priors]: the corners, then their variances."""
+    options = layer.options("prior_box_param")
+    rows, columns = layer.fixed(layer.shape(least=4)[2:4])
+    side, step, offset = (
+        options.integer("img_size", 0),
+        options.number("step", 0.0),
+        options.number("offset", 0.5),
+    )
+    picture = [options.integer(key, side, least=0) for key in ("img_w", "img_h")]
+    picture = picture if all(picture) else layer.fixed(layer.shape(1, least=4)[2:4])[::-1]
+    steps = [options.number(key, step) for key in ("step_w", "step_h")]
+    steps = steps if all(steps) else [picture[0] / columns, picture[1] / rows]
+    sizes, variances = np.array(_box_sizes(options)), options.numbers("variance") or [0.1]
+    if len(variances) not in (1, 4):
+        raise layer.error(f"it has {len(variances)} variances, and needs 1 or 4.")
+    require_host_memory(200 * rows * columns * len(sizes), f"The prior boxes of {layer.b.scope!r}")
+    centres = (
+        np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1)[:, :, None] + offset
+    ) * steps
+    boxes = np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=-1) / (picture * 2)
+    boxes = boxes.clip(0, 1) if options.flag("clip", False) else boxes
+    with np.errstate(over="ignore"):
+        return make_constant(
+            np.stack([boxes, np.broadcast_to(variances, boxes.shape)]).reshape(1, 2, -1).astype(np.float32)
+        )
+
+
+def _decoded(layer: Layer, options: Message, count: int, kinds: int) -> ir.Value:
+    """Corners as [batch, priors, kinds, 4]."""
+    b = layer.b
+    table = b("Reshape", b("Slice", layer.bottom(2), [0], [1], [0]), [2, count, 1, 4])
+    priors, deltas = b("Gather", table, 0), b("Reshape", layer.x, [0, count, kinds, 4])
+    if not options.flag("variance_encoded_in_target", False):
+        deltas = b("Mul", deltas, b("Gather", table, 1))
+    code = options.choice("code_type", "CORNER", ("CORNER", "CENTER_SIZE", "CORNER_SIZE"), first=1)
+    centres, sizes = recipes.centres_and_sizes(b, priors)
+    if code == "CENTER_SIZE":
+        return recipes.apply_deltas(b, deltas, centres, sizes)
+    return b(
+        "Add", deltas if code == "CORNER" else b("Mul", deltas, b("Concat", sizes, sizes, axis=-1)), priors
+    )
+
+
+def detection_output(layer: Layer) -> list[ir.Value]:
+    """[batch, 1, keep_top_k, 7], best first: image, class, score and the corners. An empty row has class -1."""
+    b, options = layer.b, layer.options("detection_output_param")
+    nms, classes = options.message("nms_param"), options.integer("num_classes", least=1)
+    count = math.prod(layer.fixed(layer.shape(2, least=3)[2:])) // 4
+    if nms.number("eta", 1.0) != 1 or len(layer.bottoms) != 3:
+        raise layer.error(
+            "only the plain form, with three bottoms and a fixed overlap threshold, is supported."
+        )
+    boxes = _decoded(layer, options, count, 1 if options.flag("share_location", True) else classes)
+    boxes = b("Clip", boxes, 0.0, 1.0) if options.flag("clip", False) else boxes
+    candidates, keep = nms.integer("top_k", -1), options.integer("keep_top_k", -1)
+    rule = recipes.Suppression(
+        keep=keep if keep > 0 else classes * (min(candidates, count) if candidates > 0 else count),
+        score_above=options.number("confidence_threshold", -math.inf),
+        overlap_above=nms.number("nms_threshold", 0.3),
+        candidates=max(candidates, 0),
+        background=options.integer("background_label_id", 0),
+    )
+    found = recipes.suppress(b, boxes, b("Reshape", layer.bottom(1), [0, count, classes]), rule)
+    images = b("Cast", b("Range", 0, b("Gather", b("Shape", layer.x), 0), 1), to=int(ir.DataType.FLOAT))
+    columns = [b("Expand", b("Unsqueeze", images, [1]), [1, rule.keep]), found.labels(b), found.scores]
+    rows = b("Concat", *(b("Unsqueeze", column, [2]) for column in columns), found.boxes, axis=2)
+    return [b("Unsqueeze", rows, [1]), found.count(b, keepdims=True)][: layer.tops]

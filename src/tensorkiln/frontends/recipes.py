@@ -1,0 +1,125 @@
+"""Layers that several formats have, written in standard operators."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.graph import Builder, dims, rank
+
+_INT64, _FLOAT = int(ir.DataType.INT64), int(ir.DataType.FLOAT)
+_LOWEST = np.finfo(np.float32).min
+
+
+def reorg(b: Builder, x: ir.Value, stride: int) -> ir.Value:
+    """YOLOv2's shuffle: SpaceToDepth on the same memory read as a map with fewer channels and longer sides."""
+    shape = b("Shape", x, start=1)
+    wide = b("Div", b("Mul", shape, [1, stride, stride]), [stride**2, 1, 1])
+    deep = b("Div", b("Mul", shape, [stride**2, 1, 1]), [1, stride, stride])
+    moved = b("SpaceToDepth", b("Reshape", x, b("Concat", [0], wide, axis=0)), blocksize=stride)
+    return b("Reshape", moved, b("Concat", [0], deep, axis=0))
+
+
+def corners(b: Builder, centres: ir.Value, sizes: ir.Value) -> ir.Value:
+    half = b("Mul", sizes, 0.5)
+    return b("Concat", b("Sub", centres, half), b("Add", centres, half), axis=-1)
+
+
+def halves(b: Builder, boxes: ir.Value) -> tuple[ir.Value, ir.Value]:
+    first, second = b.node("Split", [boxes, [2, 2]], {"axis": -1}, outputs=2).outputs
+    return first, second
+
+
+def centres_and_sizes(b: Builder, boxes: ir.Value) -> tuple[ir.Value, ir.Value]:
+    near, far = halves(b, boxes)
+    return b("Mul", b("Add", near, far), 0.5), b("Sub", far, near)
+
+
+def apply_deltas(b: Builder, deltas: ir.Value, centres: ir.Value, sizes: ir.Value) -> ir.Value:
+    """Corners, from anchors and the usual code: a shift in units of the anchor, and the logarithm of a scale."""
+    shift, growth = halves(b, deltas)
+    return corners(b, b("Add", b("Mul", shift, sizes), centres), b("Mul", b("Exp", growth), sizes))
+
+
+@dataclass(frozen=True)
+class Suppression:
+    keep: int  # boxes for each image
+    score_above: float
+    overlap_above: float  # a box goes when its IoU with a better one exceeds this
+    candidates: int = 0  # the best of each class that are considered; 0 for all
+    background: int = -1
+    across_classes: bool = False
+    inclusive_sides: bool = False  # a side is far - near + 1
+
+
+@dataclass(frozen=True)
+class Detections:
+    """The best first, for each image. Places that are not `valid` hold zeros."""
+
+    valid: ir.Value  # bool [batch, keep]
+    boxes: ir.Value  # [batch, keep, 4]
+    scores: ir.Value  # [batch, keep]
+    classes: ir.Value  # int64 [batch, keep]
+
+    def count(self, b: Builder, *, keepdims: bool) -> ir.Value:
+        return b("ReduceSum", b("Cast", self.valid, to=int(ir.DataType.INT32)), [1], keepdims=int(keepdims))
+
+    def labels(self, b: Builder) -> ir.Value:
+        """The classes as floats, with -1 in the empty places."""
+        return b("Where", self.valid, b("Cast", self.classes, to=_FLOAT), -1.0)
+
+
+def suppress(b: Builder, boxes: ir.Value, scores: ir.Value, rule: Suppression) -> Detections:
+    """Non-maximum suppression with outputs of fixed size.
+
+    `boxes` are corners, [batch, boxes, 4] or [batch, boxes, 1 or classes, 4]. `scores` is [batch, boxes, classes].
+    """
+    if rank(boxes) == 4 and (dims(boxes) or ())[2] == 1:
+        boxes = b("Squeeze", boxes, [2])
+    shared, count = rank(boxes) == 3, b("Shape", scores, start=1, end=2)
+    if rule.background >= 0:
+        classes = b("Range", 0, b("Gather", b("Shape", scores), 2), 1)
+        scores = b("Where", b("Equal", classes, rule.background), _LOWEST, scores)
+    scores = b("Transpose", scores, perm=[0, 2, 1])
+    if not shared:
+        boxes = b("Reshape", b("Transpose", boxes, perm=[0, 2, 1, 3]), [0, -1, 4])
+    if 0 < rule.candidates < (size if isinstance(size := (dims(scores) or (None,))[-1], int) else np.inf):
+        best, places = b.node(
+            "TopK", [scores, b("Min", count, [rule.candidates])], {"axis": 2}, outputs=2
+        ).outputs
+        scores = b("ScatterElements", b("Expand", _LOWEST, b("Shape", scores)), places, best, axis=2)
+    survivors = _survivors(b, boxes, scores, rule, shared=shared)
+    padded = b("Pad", b("Flatten", survivors), [0, 0, 0, rule.keep], _LOWEST)
+    best, places = b.node("TopK", [padded, [rule.keep]], {"axis": 1}, outputs=2).outputs
+    valid = b("Greater", best, _LOWEST)
+    places = b("Mul", places, b("Cast", valid, to=_INT64))
+    rows = b("Unsqueeze", b("Mod", places, count) if shared else places, [2])
+    chosen = b("GatherElements", boxes, b("Expand", rows, [1, 1, 4]), axis=1)
+    return Detections(
+        valid,
+        b("Where", b("Unsqueeze", valid, [2]), chosen, 0.0),
+        b("Where", valid, best, 0.0),
+        b("Div", places, count),
+    )
+
+
+def _survivors(b: Builder, boxes: ir.Value, scores: ir.Value, rule: Suppression, *, shared: bool) -> ir.Value:
+    """`scores`, [batch, classes, boxes], with the lowest number in place of each box that is suppressed."""
+    shape = b("Shape", scores)
+    if rule.inclusive_sides:
+        boxes = b("Add", boxes, [0.0, 0.0, 1.0, 1.0])
+    if rule.across_classes:  # all are rivals: one class with every box
+        boxes = (
+            b("Tile", boxes, b("Concat", [1], b("Slice", shape, [1], [2]), [1], axis=0)) if shared else boxes
+        )
+        scores = b("Reshape", scores, [0, 1, -1])
+    elif not shared:  # each class has boxes of its own: an image for each
+        count = b("Slice", shape, [2], [3])
+        boxes = b("Reshape", boxes, b("Concat", [-1], count, [4], axis=0))
+        scores = b("Reshape", scores, b("Concat", [-1, 1], count, axis=0))
+    overlap, floor = min(max(rule.overlap_above, 0.0), 1.0), max(rule.score_above, float(_LOWEST))
+    kept = b("NonMaxSuppression", boxes, scores, [rule.keep], [float(overlap)], [float(floor)])
+    marked = b("ScatterND", b("Expand", _LOWEST, b("Shape", scores)), kept, b("GatherND", scores, kept))
+    return b("Reshape", marked, shape)

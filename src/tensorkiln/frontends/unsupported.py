@@ -1,0 +1,58 @@
+"""One error for all the layers that cannot be built."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from tensorkiln.engine.errors import ModelError
+from tensorkiln.graph import OPSET
+from tensorkiln.graph.infer import find_schema
+from tensorkiln.graph.single import runtime_operators
+from tensorkiln.runtime.operators import find_operator
+
+CUT_HINT = "Cut the graph ahead of them with --output."
+REGISTER_HINT = (
+    "Give each type a NumPy function with tensorkiln.register_operator(TYPE, function), "
+    "or cut the graph ahead of them with --output."
+)
+
+
+def refuse(layers: Iterable[tuple[str, str]], hint: str) -> None:
+    """Raise for `layers`, each a name and a description of its type, unless there are none."""
+    by_type = defaultdict(list)
+    for name, kind in layers:
+        by_type[kind].append(repr(name))
+    if not by_type:
+        return
+    count = sum(map(len, by_type.values()))
+    lines = [f"  {kind}: {', '.join(names)}" for kind, names in by_type.items()]
+    summary = "1 layer that is" if count == 1 else f"{count} layers that are"
+    raise ModelError("\n".join([f"The model has {summary} not supported:", *lines]), hint=hint)
+
+
+def check_operators(model: ir.Model) -> None:
+    opsets = {"": OPSET, **model.opset_imports}
+    refuse(
+        (
+            (node.name or node.outputs[0].name or "", f"{node.op_type} ({_opset(node, opsets)})")
+            for node in model.graph.all_nodes()
+            if not _is_known(node, opsets)
+        ),
+        REGISTER_HINT,
+    )
+
+
+def _opset(node: ir.Node, opsets: dict[str, int]) -> str:
+    version = f"opset {opsets.get(node.domain, 1)}"
+    return f"domain {node.domain}, {version}" if node.domain else version
+
+
+def _is_known(node: ir.Node, opsets: dict[str, int]) -> bool:
+    if find_operator(node.domain, node.op_type) is not None:
+        return True
+    if node.domain == "" and find_schema("", node.op_type, max(opsets[""], OPSET)) is not None:
+        return True
+    return (node.domain, node.op_type) in runtime_operators()
