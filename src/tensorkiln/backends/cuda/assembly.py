@@ -1,0 +1,143 @@
+"""Writes a program, its arena and its chosen kernels down as the plain data of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
+from tensorkiln.backends.cuda.memory import Arena
+from tensorkiln.backends.cuda.program.index import Atom, Call, Dim, Expr, never_negative, product, total
+from tensorkiln.backends.cuda.program.steps import Program, Step
+from tensorkiln.backends.cuda.program.storage import MOST_ELEMENTS, Stored
+from tensorkiln.backends.cuda.tuning.race import TRITON_ARGUMENTS
+from tensorkiln.backends.cuda.tuning.selection import Choice
+from tensorkiln.engine.cuda_plan import (
+    Condition,
+    GpuSegment,
+    Integer,
+    Kernel,
+    Launch,
+    Null,
+    Pointer,
+    Port,
+    Scratch,
+    Task,
+)
+from tensorkiln.engine.errors import BuildError
+from tensorkiln.engine.sizes import Formula, Operator, Size
+from tensorkiln.engine.weights import TensorStore
+
+
+class Assembler:
+    """Numbers the kernels across all segments of one plan."""
+
+    def __init__(
+        self, choices: Mapping[Step, list[Choice]], dimensions: Dimensions, store: TensorStore
+    ) -> None:
+        self._choices, self._dimensions, self._store = choices, dimensions, store
+        self._used: dict[Dim, None] = {}
+        self.kernels: dict[Kernel, int] = {}
+
+    def segment(self, program: Program, arena: Arena) -> GpuSegment:
+        self._used = {}
+        read = dict.fromkeys(stored for step in program.steps for stored in step.reads())
+        constants = [stored for stored in read if stored.recipe is not None]
+        outputs = tuple(map(self._port, program.outputs))
+        scratch = tuple(map(Scratch, (self._size(stored.nbytes) for stored in arena.tensors), arena.above))
+        conditions = tuple(
+            Condition(Formula("<=", (0, self._size(limit))), message)
+            for limit, message in _limits(program).items()
+        )
+        for step in program.steps:
+            self._task(step, (), {})
+        inputs = self._with_owners([stored for stored in program.inputs if stored in read])
+        numbers = {
+            stored: n for n, stored in enumerate((*inputs, *program.outputs, *constants, *arena.tensors))
+        }
+        return GpuSegment(
+            tuple(map(self._port, inputs)),
+            outputs,
+            tuple(stored.recipe.keep_in(self._store) for stored in constants if stored.recipe),
+            scratch,
+            tuple(
+                self._task(step, after, numbers)
+                for step, after in zip(program.steps, arena.after, strict=True)
+            ),
+            conditions,
+        )
+
+    def _with_owners(self, inputs: list[Stored]) -> list[Stored]:
+        """A segment learns each dimension from one of its own inputs, so one is added where none has it."""
+        while True:
+            for stored in inputs:
+                self._port(stored)
+            bound = {size.atom for stored in inputs for size in stored.shape}
+            if (dim := next((dim for dim in self._used if dim not in bound), None)) is None:
+                return inputs
+            inputs = [*inputs, self._dimensions.owner(dim)]
+
+    def _port(self, stored: Stored) -> Port:
+        return Port(stored.name, stored.dtype, tuple(map(self._size, stored.shape)))
+
+    def _task(self, step: Step, after: tuple[int, ...], numbers: Mapping[Stored, int]) -> Task:
+        launches = []
+        for choice in self._choices[step]:
+            args = [
+                Pointer(numbers.get(arg, 0)) if isinstance(arg, Stored) else Integer(self._size(arg))
+                for arg in choice.candidate.arguments
+            ]
+            launches.append(
+                Launch(
+                    self.kernels.setdefault(choice.kernel, len(self.kernels)),
+                    self._size(choice.candidate.blocks),
+                    (*args, *[Null()] * TRITON_ARGUMENTS),
+                    choice.candidate.tactic,
+                    1 if choice.up_to is None else Formula("<=", (self._size(step.size), choice.up_to)),
+                )
+            )
+        traffic = total(stored.nbytes for stored in dict.fromkeys(step.reads() + step.writes()))
+        layers = tuple(dict.fromkeys(step.layers))
+        return Task(
+            layers, tuple(launches), after, self._size(step.macs), self._size(traffic), precision_of(step)
+        )
+
+    def _size(self, size: Expr) -> Size:
+        terms = [
+            _joined("*", [*map(self._atom, atoms), *[factor] * (factor != 1 or not atoms)])
+            for atoms, factor in size.terms
+        ]
+        return _joined("+", terms or [0])
+
+    def _atom(self, atom: Atom) -> Size:
+        if isinstance(atom, Call):
+            return Formula(atom.op, (self._size(atom.left), self._size(atom.right)))
+        assert isinstance(atom, Dim)
+        self._used[atom] = None
+        return atom.name
+
+
+def _joined(op: Operator, sizes: Iterable[Size]) -> Size:
+    args = tuple(sizes)
+    return args[0] if len(args) == 1 else Formula(op, args)
+
+
+def precision_of(step: Step) -> str:
+    """That of its products, or else of the widest tensor that it reads."""
+    if step.macs != 0:
+        return step.precision
+    types = {stored.dtype for stored in step.reads() if stored.recipe is None}
+    return "fp16" if "float16" in types else "int8" if types == {"int8"} else "fp32"
+
+
+def _limits(program: Program) -> dict[Expr, str]:
+    limits = dict(program.conditions)
+    for step in program.steps:
+        where = f"at the layer {step.layers[0]!r} " if step.layers else ""
+        for count in (step.size, *(product(stored.room) for stored in step.reads() + step.writes())):
+            if not never_negative(MOST_ELEMENTS - count):
+                message = f"A tensor {where}would have over 2³¹ elements. Use a smaller batch or input."
+                limits.setdefault(MOST_ELEMENTS - count, message)
+    for limit, message in limits.items():
+        if never_negative(-1 - limit):
+            raise BuildError(message, hint="No input of the given shapes could run. Check --shape.")
+    return limits

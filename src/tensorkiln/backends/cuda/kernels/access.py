@@ -1,0 +1,35 @@
+"""Which way a step's reads and writes run through memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tensorkiln.backends.cuda.kernels.tile import extent_of, spread
+from tensorkiln.backends.cuda.program.index import Expr, Var, expr, recombine
+from tensorkiln.backends.cuda.program.steps import Step
+
+
+def offsets(step: Step) -> list[Expr]:
+    """The offsets of the stores, and then of the loads, the largest tensor first."""
+    loads = sorted(step.loads(), key=lambda load: (load.stored.role == "constant", -load.stored.nbytes.usual))
+    written = [store.target.offset(store.index) for store in step.stores]
+    return written + [load.stored.offset(load.index) for load in loads]
+
+
+def narrowest(step: Step) -> int:
+    """The bytes in the smallest element that the step reads or writes."""
+    tensors = [stored for stored in step.reads() + step.writes() if stored.role != "constant"]
+    return min(np.dtype(stored.dtype).itemsize for stored in tensors)
+
+
+def run_together(axes: Sequence[Var], accesses: Iterable[Expr]) -> bool:
+    """Whether `axes` can be walked as one, with no access having to tell them apart."""
+    flat = Var("flat", extent_of(axes))
+    places = spread(axes, expr(flat))
+    for offset in accesses:
+        moved = recombine(offset.substitute(places))
+        if flat in (moved - moved.factor_of(flat) * expr(flat)).leaves:
+            return False
+    return True

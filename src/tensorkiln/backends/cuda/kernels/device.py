@@ -1,0 +1,107 @@
+"""Functions that generated kernels call. Only the compiler's own processes import this module."""
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, misc"
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice as libdevice
+
+
+@triton.jit
+def wait_for_inputs():
+    """Waits for the kernels before this one, and lets the one after it get ready."""
+    tl.inline_asm_elementwise(
+        "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r,~{memory}", [], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def saturate(x):
+    """Rounds to nearest even and clamps to int8, four elements at a time."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .s32 a, b, c, d; .reg .b32 t;
+        cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+        cvt.pack.sat.s8.s32.b32 t, d, c, 0; cvt.pack.sat.s8.s32.b32 $0, b, a, t; }""",
+        "=r,r,r,r,r",
+        [x],
+        tl.int8,
+        True,
+        4,
+    )
+
+
+@triton.jit
+def int8_to_float(q):
+    """Goes through int32, because the direct conversion runs on the slow unit.
+
+    Triton also moves a change of layout ahead of a widening, and so makes it on bytes.
+    """
+    return tl.inline_asm_elementwise("cvt.rn.f32.s32 $0, $1;", "=r,r", [q.to(tl.int32)], tl.float32, True, 1)
+
+
+@triton.jit
+def quick_exp2(x):
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def quick_reciprocal(x):
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def floor_divide(a, b):
+    return a // b - ((a % b != 0) & ((a < 0) != (b < 0))).to(tl.int32)
+
+
+@triton.jit
+def sigmoid(x):
+    return quick_reciprocal(1.0 + quick_exp2(x * -1.4426950408889634))
+
+
+@triton.jit
+def softplus(x):
+    return tl.where(x > 20.0, x, libdevice.log1p(tl.exp(tl.minimum(x, 20.0))))
+
+
+@triton.jit
+def mish(x):
+    """x × tanh(log(1 + e)) is x × n / (n + 2), with n = e × (e + 2) and e = exp(x)."""
+    e = quick_exp2(tl.minimum(x * 1.4426950408889634, 30.0))
+    n = e * (e + 2.0)
+    return x * n * quick_reciprocal(n + 2.0)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _smaller(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _times(a, b):
+    return a * b
+
+
+@triton.jit
+def combine_add(x, axis: tl.constexpr):
+    return tl.sum(x, axis, keep_dims=True)
+
+
+@triton.jit
+def combine_mul(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, _times, keep_dims=True)
+
+
+@triton.jit
+def combine_max(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, _larger, keep_dims=True)
+
+
+@triton.jit
+def combine_min(x, axis: tl.constexpr):
+    return tl.reduce(x, axis, _smaller, keep_dims=True)

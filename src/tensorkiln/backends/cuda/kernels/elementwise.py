@@ -1,0 +1,92 @@
+"""Kernels with no loop: any run of elementwise and indexing operators, and sums along a row that fits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.kernels.access import narrowest, offsets, run_together
+from tensorkiln.backends.cuda.kernels.source import Candidate, Source
+from tensorkiln.backends.cuda.kernels.tile import Tile, extent_of, power_of_two, side
+from tensorkiln.backends.cuda.program.index import Var, bound, ceil_div, unflatten
+from tensorkiln.backends.cuda.program.steps import Map
+from tensorkiln.backends.cuda.targets import Target
+
+
+@dataclass(frozen=True)
+class Tactic:
+    m: int
+    n: int
+    warps: int
+
+    def __str__(self) -> str:
+        return f"map {self.m}x{self.n} w{self.warps}"
+
+
+def _sides(step: Map) -> tuple[tuple[Var, ...], tuple[Var, ...], bool]:
+    """The axes of the rows and of the columns, and whether something is contiguous along the rows."""
+    accesses = offsets(step)
+    padded = [stored.shape != stored.room for stored in step.writes()]
+    cut = max(len(step.axes) - 1, 0)
+    while cut and step.row is None and not any(padded) and run_together(step.axes[cut - 1 :], accesses):
+        cut -= 1
+    rows, columns = step.axes[:cut], step.axes[cut:]
+    for offset in accesses:
+        across = [axis for axis in rows if offset.factor_of(axis) == 1]
+        if across and not offset.leaves.isdisjoint(columns):
+            last = [axis for axis in rows if run_together((axis, across[0]), [offset]) and axis != across[0]]
+            last = [axis for axis in last if axis in offset.leaves][:1] + across[:1]
+            return (*(axis for axis in rows if axis not in last), *last), columns, True
+    return rows, columns, False
+
+
+def tactics(step: Map, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
+    rows, columns, transposes = _sides(step)
+    m, n = (max(extent_of(axes).evaluate(dims), 1) for axes in (rows, columns))
+    vector = 16 // narrowest(step)
+    least = 16 if any(stored.shape != stored.room for stored in step.writes()) else 1
+    if step.row is not None:
+        longest = bound(step.row.extent, upper=True)
+        assert longest is not None
+        width = max(power_of_two(longest.usual), least)
+        shapes = [(max(area // width, 1), width) for area in (1024, 2048, 4096, 512)]
+        return list(dict.fromkeys(Tactic(*shape, min(max(width // 512, 4), 16)) for shape in shapes))
+    costs = {}
+    heavy = len(step.loads()) > 6
+    for share in (vector, 2 * vector, 4 * vector, max(vector // 2, 1), max(vector // 4, 1), 1):
+        area = 128 * share
+        for width in (2**power for power in range(area.bit_length())):
+            if not least <= width <= max(power_of_two(n), least) or area // width > power_of_two(m):
+                continue
+            tactic = Tactic(area // width, width, 4)
+            blocks = math.ceil(m / tactic.m) * math.ceil(n / width)
+            run = min(width, tactic.m * 2) if transposes else width
+            cost = blocks * area / (m * n) * (1 + 2 / run) * (1 + 0.2 * vector / min(share, vector))
+            cost *= (
+                1
+                + max(0, 1 - blocks / target.processors)
+                + (0.3 if heavy else 0.02) * max(share / vector - 1, 0)
+            )
+            costs[tactic] = cost
+    best = {tactic.m * tactic.n: tactic for tactic in sorted(costs, key=costs.__getitem__, reverse=True)}
+    smallest = Tactic(power_of_two(m), max(power_of_two(n), least), 1)
+    return sorted(best.values(), key=costs.__getitem__) or [smallest]
+
+
+def write(step: Map, tactic: Tactic, target: Target) -> Candidate:
+    source = Source(target)
+    rows, columns, _ = _sides(step)
+    counts = (ceil_div(extent_of(rows), tactic.m), ceil_div(extent_of(columns), tactic.n))
+    blocks = counts[0] * counts[1]
+    row_tile, column_tile = unflatten(source.block(blocks), counts)
+    tile = Tile(
+        source,
+        side(source, "m", rows, row_tile, tactic.m, 0),
+        side(source, "n", columns, column_tile, tactic.n, 1),
+    )
+    for store in step.stores:
+        tile.value(store.value)  # every load comes ahead of the first store, so that they overlap
+    for store in step.stores:
+        tile.store(store)
+    return source.finish("elementwise", blocks, str(tactic), tactic.warps)

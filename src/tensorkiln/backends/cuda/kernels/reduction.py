@@ -1,0 +1,95 @@
+"""Kernels that walk a window of any length: global pools, reductions, and windows too large to unroll."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.kernels.access import narrowest
+from tensorkiln.backends.cuda.kernels.source import Candidate, Code, Source, triton_type
+from tensorkiln.backends.cuda.kernels.tile import (
+    Tile,
+    extent_of,
+    loop_side,
+    power_of_two,
+    side,
+    spread,
+    template,
+)
+from tensorkiln.backends.cuda.program.index import ceil_div, expr, unflatten
+from tensorkiln.backends.cuda.program.scalar import loads, neutral, result
+from tensorkiln.backends.cuda.program.steps import Reduce
+from tensorkiln.backends.cuda.targets import Target
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """How many outputs a block makes, and how much of the window it takes in one pass.
+
+    The tile's rows are outputs when the window is contiguous (`along`), and else its columns are. With a
+    window of 1 both are, and there are `rows` × `outputs` of them.
+    """
+
+    outputs: int
+    window: int
+    along: bool
+    rows: int = 1
+
+    def __str__(self) -> str:
+        return f"reduce {self.rows}x{self.outputs} by {self.window}" + " along" * self.along
+
+
+def tactics(step: Reduce, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
+    count, inner, window = (
+        max(extent_of(axes).evaluate(dims), 1) for axes in (step.axes, step.axes[-1:], step.window)
+    )
+    read = sorted(loads(step.body), key=lambda load: -load.stored.nbytes.usual)[:1]
+    offsets = [load.stored.offset(load.index) for load in read]
+    across = bool(step.axes) and any(offset.factor_of(step.axes[-1]) == 1 for offset in offsets)
+    vector = 16 // narrowest(step)
+    found = []
+    if count >= 128 * vector * target.processors and (across or window <= 64):
+        width = min(power_of_two(inner), 128)
+        found.append(Tactic(width, 1, False, max(128 * vector // width, 1)))
+    for area in (128 * vector, 256 * vector, 512 * vector):
+        if across:
+            fit = power_of_two(max(count // target.processors, 1))
+            width = min(power_of_two(inner), max(min(fit, 8 * vector), 2 * vector))
+            found.append(Tactic(width, min(max(area // width, 2), max(power_of_two(window), 2)), False))
+        else:
+            width = min(max(power_of_two(window), 2), area)
+            found.append(Tactic(min(area // width, power_of_two(count)), width, True))
+    return list(dict.fromkeys(found))
+
+
+def write(step: Reduce, tactic: Tactic, target: Target) -> Candidate:
+    source = Source(target)
+    outer, inner = ((), step.axes) if tactic.along else (step.axes[:-1], step.axes[-1:])
+    counts = (ceil_div(extent_of(outer), tactic.rows), ceil_div(extent_of(inner), tactic.outputs))
+    blocks = counts[0] * counts[1]
+    outer_tile, inner_tile = unflatten(source.block(blocks), counts)
+    dtype, out = step.body.dtype, int(not tactic.along)
+    outputs = side(source, "n", inner, inner_tile, tactic.outputs, out)
+    serial = tactic.window == 1
+    others = side(
+        source, "m", outer if serial else (), outer_tile if serial else expr(0), tactic.rows, 1 - out
+    )
+    fixed = {} if serial else spread(outer, outer_tile)
+    final = Tile(source, *((outputs, others) if tactic.along else (others, outputs)), fixed)
+
+    fill = neutral(step.op, dtype)
+    shape = final.shape if serial else (tactic.outputs, tactic.window)[:: 1 if tactic.along else -1]
+    source.line(f"acc = tl.full({shape}, 0, {triton_type(dtype)}) + {final.value(fill)}")
+    with source.loop(ceil_div(extent_of(step.window), tactic.window)) as number:
+        if serial:
+            tile = Tile(source, others, outputs, spread(step.window, number))
+        else:
+            window = loop_side(source, "r", step.window, number, tactic.window, 1 - out)
+            tile = Tile(source, *((outputs, window) if tactic.along else (window, outputs)), fixed)
+        source.line("acc = " + template(step.op, dtype).format("acc", tile.whole(step.body, fill)))
+    if not serial:
+        source.line(f"total = combine_{step.op}(acc, {1 - out}).to({triton_type(dtype)})")
+    final.provide(result(dtype), Code("acc" if serial else "total", final.lanes))
+    for store in step.stores:
+        final.store(store)
+    return source.finish("reduce", blocks, str(tactic), 4)

@@ -1,0 +1,226 @@
+"""The text of one Triton kernel, as it is being written.
+
+Every name in it is made here, and every number has been through `int` or `float`: no text of a model can
+reach it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.program.index import (
+    Atom,
+    Call,
+    Dim,
+    Expr,
+    Leaf,
+    Monomial,
+    Var,
+    expr,
+    never_negative,
+)
+from tensorkiln.backends.cuda.program.storage import Stored
+from tensorkiln.backends.cuda.targets import Target
+
+_LOOP = "loop"
+
+
+@dataclass(frozen=True)
+class KernelText:
+    """All that decides a kernel's machine code. `signature` has Triton's name for each argument's type."""
+
+    name: str
+    text: str
+    signature: tuple[str, ...]
+    warps: int
+    stages: int
+    arch: int
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a step."""
+
+    kernel: KernelText
+    arguments: tuple[Stored | Expr, ...]
+    blocks: Expr
+    tactic: str
+
+
+@dataclass(frozen=True)
+class Code:
+    """A value in the kernel, and the lanes and loops along which it varies."""
+
+    text: str
+    varies: frozenset[str] = frozenset()
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def triton_type(dtype: str) -> str:
+    return "tl.int1" if dtype == "bool" else f"tl.{dtype}"
+
+
+def _pointer_type(dtype: str) -> str:
+    short = dtype.replace("float", "fp").replace("uint", "u").replace("int", "i")
+    return "*u8" if dtype == "bool" else f"*{short}"
+
+
+class Source:
+    """A line that does not vary in the open loop is put ahead of it, and no line is written twice."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._lines: list[str] = []
+        self._loop: list[str] | None = None
+        self._assigned: dict[str, Code] = {}
+        self._leaves: dict[Leaf, Code] = {}
+        self._pointers: dict[Stored, str] = {}
+        self._sizes: dict[Expr, str] = {}
+        self._must_wait = self._waited = False
+        self._names = 0
+
+    def line(self, text: str) -> None:
+        (self._lines if self._loop is None else self._loop).append(text)
+
+    def assign(self, template: str, *parts: Code, drop: str = "") -> Code:
+        """Names the value of `template`, with `parts` in its fields. It no longer varies along `drop`."""
+        text = template.format(*parts)
+        if text not in self._assigned:
+            self._names += 1
+            code = Code(f"v{self._names}", frozenset().union(*(part.varies for part in parts)) - {drop})
+            in_loop = self._loop is not None and _LOOP in code.varies
+            if self._must_wait and not in_loop and "tl.load" in text:
+                self._wait()
+            (self._loop if self._loop is not None and in_loop else self._lines).append(f"{code} = {text}")
+            self._assigned[text] = code
+        return self._assigned[text]
+
+    def declare(self, name: str, extent: Expr, text: str, *, lanes: bool = False) -> Var:
+        """A variable of the kernel's own: a number for each block, or with `lanes` a vector."""
+        self._lines.append(f"{name} = {text}")
+        variable = Var(name, extent)
+        self.bind(variable, Code(name, frozenset([name] if lanes else [])))
+        return variable
+
+    def bind(self, leaf: Leaf, code: Code) -> None:
+        self._leaves[leaf] = code
+
+    def block(self, count: Expr) -> Expr:
+        return expr(self.declare("block", count, "tl.program_id(0)"))
+
+    @contextlib.contextmanager
+    def loop(self, count: Expr) -> Iterator[Expr]:
+        if count == 1:
+            yield expr(0)
+            return
+        counter, end = Var("step", count), self.integer(count)
+        self.bind(counter, Code("step", frozenset([_LOOP])))
+        self._loop = body = []
+        yield expr(counter)
+        self._loop = None
+        if self._must_wait:
+            self._wait()
+        self._lines += [f"for step in range({end}):", *(f"    {line}" for line in body)]
+        self._assigned = {text: code for text, code in self._assigned.items() if _LOOP not in code.varies}
+
+    def pointer(self, stored: Stored) -> Code:
+        """From the first use of anything but a constant, the kernels before this one must have ended."""
+        self._must_wait |= stored.role != "constant"
+        return Code(self._pointers.setdefault(stored, f"p{len(self._pointers)}"))
+
+    def store(self, address: Code, value: Code, mask: Code | None) -> None:
+        self._wait()
+        self.line(f"tl.store({address}, {value}, {mask})")
+
+    def _wait(self) -> None:
+        if self._target.early_start and not self._waited:
+            self._lines.append("wait_for_inputs()")
+        self._waited = True
+
+    def integer(self, value: Expr) -> Code:
+        if value.number is not None:
+            return Code(str(value.number))
+        parts = self.summands(value)
+        code = parts[0]
+        for part in parts[1:]:
+            code = self.assign("{} + {}", code, part)
+        return code
+
+    def summands(self, value: Expr) -> list[Code]:
+        """Parts that add up to `value`, each varying in one way. Those that vary in the loop come last."""
+        size = value.size_part()
+        groups: dict[frozenset[str], Code] = {}
+        for atoms, factor in (value - size).terms:
+            term = self._product(atoms, factor)
+            known = groups.get(term.varies)
+            groups[term.varies] = term if known is None else self.assign("{} + {}", known, term)
+        parts = sorted(groups.values(), key=lambda code: (_LOOP in code.varies, sorted(code.varies)))
+        if size != 0 or not parts:
+            parts.insert(sum(_LOOP not in part.varies for part in parts), self._size(size))
+        return parts
+
+    def address(self, stored: Stored, offset: Expr, *extra: Code) -> Code:
+        parts = [*extra, *self.summands(offset)]
+        fixed = [part for part in parts if _LOOP not in part.varies]
+        address = self.pointer(stored)
+        for group in (fixed, [part for part in parts if part not in fixed]):
+            if group:
+                address = self.assign("{} + (" + " + ".join("{}" for _ in group) + ")", address, *group)
+        return address
+
+    def mask(self, limits: Iterable[Expr]) -> Code | None:
+        """True where no limit is negative.
+
+        It is written with `<` and `>=` alone, and the positions on the left: only then does Triton see that
+        a mask is the same across a vector.
+        """
+        tests = []
+        for limit in dict.fromkeys(limits):
+            size = limit.size_part()
+            if limit.is_size:
+                tests.append(self.assign("tl.full([], {}, tl.int32) >= 0", self._size(limit)))
+            elif all(factor < 0 for _, factor in (limit - size).terms):
+                tests.append(self.assign("{} < {}", self.integer(size - limit), self._size(size + 1)))
+            else:
+                tests.append(self.assign("{} >= {}", self.integer(limit - size), self._size(-size)))
+        mask = None
+        for test in sorted(tests, key=lambda code: (_LOOP in code.varies, sorted(code.varies))):
+            mask = test if mask is None else self.assign("{} & {}", mask, test)
+        return mask
+
+    def _size(self, size: Expr) -> Code:
+        """The host works out sizes. A common factor stays in the text, for Triton to see the alignment."""
+        if size.number is not None:
+            return Code(str(size.number))
+        common = min(factor & -factor for _, factor in size.terms)
+        name = Code(self._sizes.setdefault(size // common, f"s{len(self._sizes)}"))
+        return name if common == 1 else self.assign(f"{{}} * {common}", name)
+
+    def _product(self, atoms: Monomial, factor: int) -> Code:
+        size = Expr({tuple(atom for atom in atoms if expr(atom).is_size): factor})
+        parts = [self._atom(atom) for atom in atoms if not expr(atom).is_size]
+        parts += [self._size(size)] if size != 1 else []
+        return parts[0] if len(parts) == 1 else self.assign(" * ".join("{}" for _ in parts), *parts)
+
+    def _atom(self, atom: Atom) -> Code:
+        assert not isinstance(atom, Dim)
+        if not isinstance(atom, Call):
+            return self._leaves[atom]
+        left, right = self.integer(atom.left), self.integer(atom.right)
+        if atom.op in ("min", "max"):
+            return self.assign(f"tl.{atom.op}imum({{}}, {{}})", left, right)
+        if never_negative(atom.left):
+            return self.assign(f"{{}} {atom.op} {{}}", left, right)
+        quotient = self.assign("floor_divide({}, {})", left, right)
+        return quotient if atom.op == "//" else self.assign("{} - {} * {}", left, quotient, right)
+
+    def finish(self, name: str, blocks: Expr, tactic: str, warps: int, stages: int = 1) -> Candidate:
+        names = [*self._pointers.values(), *self._sizes.values()]
+        text = "\n    ".join([f"def {name}({', '.join(names)}):", *self._lines]) + "\n"
+        types = [_pointer_type(stored.dtype) for stored in self._pointers] + ["i32"] * len(self._sizes)
+        kernel = KernelText(name, text, tuple(types), warps, stages, self._target.arch)
+        return Candidate(kernel, (*self._pointers, *self._sizes), blocks, tactic)

@@ -1,0 +1,69 @@
+"""NumPy's broadcasting, over sizes that may be dynamic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln.backends.cuda.lowering.node import Node
+from tensorkiln.backends.cuda.lowering.tensor import Tensor
+from tensorkiln.backends.cuda.program.index import (
+    Dim,
+    Expr,
+    Shape,
+    expr,
+    maximum,
+    minimum,
+    never_negative,
+    product,
+)
+from tensorkiln.backends.cuda.program.scalar import Scalar
+
+
+def common_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
+    shape = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = list(dict.fromkeys(s[axis] for s in shapes if len(s) >= -axis and s[axis] != 1))
+        firm = sorted(
+            (size for size in sizes if not _may_stretch(size)), key=lambda size: size.number is None
+        )
+        extent = firm[0] if firm else sizes[0] if sizes else expr(1)
+        for size in [] if firm else sizes[1:]:
+            extent = maximum(extent, size) * minimum(extent * size, 1)
+        message = f"The inputs of {node.label} must have the same size on axis {axis}, or a size of 1."
+        for size in sizes:
+            node.builder.require_equal(
+                (size - extent) * (size - 1 if _may_stretch(size) else 1), expr(0), message
+            )
+        shape.append(extent)
+    return tuple(shape)
+
+
+def _may_stretch(size: Expr) -> bool:
+    """A free dimension may turn out to be 1. A size worked out from others is held to be equal."""
+    return isinstance(size.atom, Dim) and not never_negative(size - 2)
+
+
+def stretch(node: Node, tensor: Tensor, shape: Shape) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    if product(shape).usual > tensor.size.usual:
+        tensor = node.builder.cheap(tensor)
+    lead = len(shape) - tensor.rank
+
+    def place(at: Expr, size: Expr, extent: Expr) -> Expr:
+        if size == 1:
+            return expr(0)
+        return minimum(at, size - 1) if size != extent and _may_stretch(size) else at
+
+    return tensor.view(shape, lambda index: map(place, index[lead:], tensor.shape, shape[lead:]))
+
+
+def combine(node: Node, function: Callable[..., Scalar], *tensors: Tensor) -> Tensor:
+    shape = common_shape(node, [tensor.shape for tensor in tensors])
+    operands = [stretch(node, tensor, shape) for tensor in tensors]
+    return Tensor(shape, lambda index: function(*(operand.at(index) for operand in operands)))
+
+
+def along(tensor: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along `axis` of a tensor of that rank."""
+    return tensor.reshape([tensor.size, *[1] * (rank - axis - 1)]) if tensor.rank == 1 and rank else tensor

@@ -1,0 +1,222 @@
+"""Turns tensors into steps, and decides how they lie in memory."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, concatenate, read, replaced
+from tensorkiln.backends.cuda.program.index import (
+    Expr,
+    Index,
+    Shape,
+    Var,
+    expr,
+    exprs,
+    never_negative,
+    product,
+    variables,
+)
+from tensorkiln.backends.cuda.program.scalar import (
+    Scalar,
+    apply,
+    cast,
+    flip,
+    literal,
+    load,
+    loads,
+    result,
+    unproved,
+)
+from tensorkiln.backends.cuda.program.steps import Map, Program, Reduce, Step, Store
+from tensorkiln.backends.cuda.program.storage import Stored, inside, lanes, round_up
+
+_SMALL = 8192  # elements: below this, one more launch costs more than any waste inside a kernel
+
+
+class Builder:
+    """`floats` is the type in which the node being lowered stores what it computes."""
+
+    def __init__(self) -> None:
+        self.program = Program()
+        self.floats = "float32"
+        self._writers: dict[Stored, list[Step]] = defaultdict(list)
+        self._copies: dict[Hashable, Stored] = {}
+
+    def require(self, limit: Expr, message: str) -> None:
+        """Refuses, at run time, the input shapes for which `limit` is negative."""
+        if not never_negative(limit):
+            self.program.conditions.setdefault(limit, message)
+
+    def require_equal(self, left: Expr, right: Expr, message: str) -> None:
+        self.require(left - right, message)
+        self.require(right - left, message)
+
+    def add(self, step: Step) -> None:
+        self.program.steps.append(step)
+        for stored in step.writes():
+            self._writers[stored].append(step)
+
+    def credit(self, layer: str, dtype: str, macs: Expr) -> None:
+        """Says what the last step has multiplied."""
+        precision = {"int8": "int8", "float16": "fp16", "float32": "fp32"}[dtype]
+        self.program.products[layer] = (precision, macs.usual)
+        if self.program.steps:
+            self.program.steps[-1].precision, self.program.steps[-1].macs = precision, macs
+
+    def storage_type(self, dtype: str) -> str:
+        return self.floats if dtype == "float32" else dtype
+
+    def cheap(self, tensor: Tensor) -> Tensor:
+        """The same values, for a reader that asks for each of them more than once."""
+        return tensor if tensor.is_cheap else self.keep(tensor)
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        """As `cheap`, with no rounding to half."""
+        return tensor if tensor.is_cheap else self.keep(tensor, tensor.dtype)
+
+    def keep(self, tensor: Tensor, dtype: str = "") -> Tensor:
+        """Computes the tensor into memory, laid out like the largest thing that it reads."""
+        if (grid := tensor.grid) is not None:
+            return self.keep(tensor.levels()).on_grid(grid)
+        if tensor.element.op == "flip":
+            return self.keep(tensor.map(flip)).map(flip)
+        target = layout_like(tensor.element, tensor.axes, dtype or self.storage_type(tensor.dtype))
+        key = (tensor.element, tensor.shape, target.dtype)
+        if key not in self._copies:
+            self._copies[key] = target
+            self.write(tensor, target)
+        return read(self._copies[key])
+
+    def write(self, tensor: Tensor, target: Stored, origin: Index | None = None) -> None:
+        """Each part of a concatenation gets a step of its own, which can then join that part's producer."""
+        origin = origin or exprs([0] * tensor.rank)
+        seam = None if target.needs_zeros else _seam(tensor, target)
+        if seam is not None:
+            axis, cut = seam
+            self.write(tensor.narrow(axis, 0, cut), target, origin)
+            rest = tensor.narrow(axis, cut, tensor.shape[axis] - cut)
+            self.write(rest, target, replaced(origin, axis, origin[axis] + cut))
+            return
+        index = tuple(expr(axis) + start for axis, start in zip(tensor.axes, origin, strict=True))
+        self.add(Map(axes=_in_order(tensor.axes, target), stores=[Store(target, index, tensor.element)]))
+
+    def reduce(self, op: str, shape: Shape, window: Shape, body: Callable[[Index, Index], Scalar]) -> Tensor:
+        """At each position of `shape`, `body(position, place in the window)` combined over the window."""
+        axes, places = variables("i", shape), variables("r", window)
+        value = body(exprs(axes), exprs(places))
+        dtype = value.dtype
+        if dtype in ("bool", "int8", "uint8", "int16", "uint16"):
+            value = cast(value, "int32")
+        target = layout_like(value, axes, dtype)  # a sum stays in FP32: it is small, and may not fit in half
+        strides = _strides(value, places)
+        found = result(value.dtype)
+        store = Store(target, exprs(axes), apply("gt", found, 0) if dtype == "bool" else cast(found, dtype))
+        window_axes = tuple(sorted(places, key=lambda place: -strides[place]))
+        self.add(Reduce(axes=_in_order(axes, target), stores=[store], window=window_axes, body=value, op=op))
+        return read(target)
+
+    def along_rows(self, tensor: Tensor, axis: int) -> Tensor:
+        """Computes a tensor whose values hold sums or maxima along `axis`."""
+        target = layout_like(tensor.element, tensor.axes, self.storage_type(tensor.dtype))
+        row = tensor.axes[axis]
+        axes = (*(other for other in _in_order(tensor.axes, target) if other != row), row)
+        self.add(Map(axes=axes, stores=[Store(target, exprs(tensor.axes), tensor.element)], row=row))
+        return read(target)
+
+    def operand(self, tensor: Tensor, axis: int, dtype: str) -> Tensor:
+        """The tensor as tensor cores read it: in memory as `dtype`, in whole aligned vectors along `axis`.
+
+        That axis comes back filled up to whole vectors: with zeros for floats, and with anything for int8.
+        """
+        if (direct := self._as_operand(tensor, axis, dtype)) is not None:
+            return direct
+        if tensor.shape[axis] == 1:  # an axis of one has no variable along which a kernel could fill it up
+            zero = tensor.map(lambda value: literal(0, value.dtype)).narrow(axis, 0, lanes(dtype) - 1)
+            tensor = concatenate([tensor, zero], axis, seams=False)
+        order = (*(other for other in range(tensor.rank) if other != axis), axis)
+        key = (tensor.element, tensor.shape, dtype, order)
+        if key not in self._copies:
+            self._copies[key] = Stored(tensor.shape, dtype, order, padded=True, zero_padded=dtype != "int8")
+            self.write(tensor, self._copies[key])
+        stored = self._copies[key]
+        return Tensor(stored.room, lambda index: load(stored, index))
+
+    def _as_operand(self, tensor: Tensor, axis: int, dtype: str) -> Tensor | None:
+        value = cast(tensor.element, dtype)
+        if value.op != "load" or not value.index or unproved(inside(value.index, value.stored.shape)):
+            return None
+        stored, channel, width = value.stored, tensor.axes[axis], lanes(dtype)
+        offset = stored.offset(value.index)
+        rest = offset - expr(channel)
+        if channel in rest.leaves or rest % width != 0 or loads(value) != [value]:
+            return None
+        if channel.extent % width == 0:
+            return tensor.map(lambda element: cast(element, dtype))
+        inner = stored.order[-1]
+        start = value.index[inner] - expr(channel)
+        filled = expr(round_up(channel.extent.usual, width))
+        if not start.is_size or not never_negative(stored.room[inner] - start - filled):
+            return None
+        if dtype != "int8":
+            writers = self._writers[stored]
+            if len(writers) != 1 or not writers[0].fills_padding(writers[0].stores[0]):
+                return None
+            if start + channel.extent != stored.shape[inner]:
+                return None
+            stored.zero_padded = True
+        return Tensor(
+            replaced(tensor.shape, axis, filled),
+            lambda index: load(
+                stored, (at.substitute(dict(zip(tensor.axes, index, strict=True))) for at in value.index)
+            ),
+        )
+
+
+def layout_like(value: Scalar, axes: tuple[Var, ...], dtype: str) -> Stored:
+    strides = _strides(value, axes)
+    order = tuple(sorted(range(len(axes)), key=lambda axis: -strides[axes[axis]]))
+    model, padded = _largest_load(value), False
+    if model is not None and model.stored.padded and axes:
+        inner, last = model.stored.order[-1], axes[order[-1]]
+        alike = last.extent == model.stored.shape[inner] or last.extent.usual >= 16
+        padded = alike and last in model.index[inner].leaves and last.extent.number is not None
+    return Stored(exprs(axis.extent for axis in axes), dtype, order, padded=padded)
+
+
+def _in_order(axes: tuple[Var, ...], target: Stored) -> tuple[Var, ...]:
+    return tuple(axes[axis] for axis in target.order)
+
+
+def _largest_load(value: Scalar) -> Scalar | None:
+    varying = (load for load in loads(value) if load.stored.recipe is None)
+    return max(varying, key=lambda load: product(load.stored.shape).usual, default=None)
+
+
+def _strides(value: Scalar, axes: tuple[Var, ...]) -> dict[Var, float]:
+    """How far the largest load moves for one step on each axis. An axis that it ignores counts as outermost."""
+    strides = dict.fromkeys(axes, math.inf)
+    if (model := _largest_load(value)) is not None:
+        offset = model.stored.offset(model.index)
+        for axis in axes:
+            if axis in offset.leaves:
+                last = max(axis.extent.usual - 1, 1)
+                strides[axis] = (
+                    abs(offset.substitute({axis: expr(last)}).usual - offset.usual) / last or math.inf
+                )
+    return strides
+
+
+def _seam(tensor: Tensor, target: Stored) -> tuple[int, Expr] | None:
+    """An axis, and a place on it where two parts of a concatenation meet, if cutting there pays."""
+    seams = [value for value in tensor.values if value.op == "within" and value.detail]
+    for seam in reversed(seams):
+        for axis, variable in enumerate(tensor.axes):
+            cut = seam.index[0] + expr(variable) + 1
+            if variable.extent == 1 or not cut.is_size or unproved([cut, variable.extent - cut]):
+                continue
+            narrow = axis == target.order[-1] and variable.extent.usual < 8 * (len(seams) + 1)
+            if len(seams) > 8 or not (narrow or tensor.size.usual < _SMALL):
+                return axis, cut
+    return None

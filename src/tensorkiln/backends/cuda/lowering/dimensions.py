@@ -1,0 +1,69 @@
+"""The dynamic dimensions of a model, and the tensors from which a run learns their values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from tensorkiln.backends.cuda.lowering.node import type_name
+from tensorkiln.backends.cuda.lowering.tensor import UnsupportedError
+from tensorkiln.backends.cuda.program.index import Dim, Expr, Shape, expr
+from tensorkiln.backends.cuda.program.storage import Stored, dense
+from tensorkiln.engine.schema import ShapeRange
+from tensorkiln.graph import dims
+
+_USUAL_SIDE = 256
+_USUAL_COUNT = 64
+
+
+class Dimensions:
+    def __init__(self, graph: ir.Graph, ranges: Mapping[str, ShapeRange]) -> None:
+        self._named: dict[str, Expr] = {}
+        self._shapes: dict[ir.Value, Shape] = {}
+        self._owners: dict[Dim, ir.Value] = {}
+        self.batches: list[Dim] = []
+        for value in sorted(graph.inputs, key=lambda value: value.name not in ranges):
+            limits = ranges.get(value.name or "")
+            for axis, name in enumerate(dims(value) or ()):
+                if isinstance(name, str) and name not in self._named and _fits_a_port(value):
+                    dim = Dim(name, usual=_USUAL_SIDE if axis else 1)
+                    if limits is not None:
+                        dim = Dim(name, limits.min[axis], limits.max[axis], limits.opt[axis])
+                    self._named[name], self._owners[dim] = expr(dim), value
+                    self.batches += [] if axis else [dim]
+
+    def learn(self, value: ir.Value, shape: Shape) -> None:
+        self._shapes[value] = shape
+        for name, size in zip(dims(value) or (), shape, strict=False):
+            if isinstance(name, str):
+                self._named.setdefault(name, size)
+
+    def shape_of(self, value: ir.Value) -> Shape:
+        """The shape of a tensor that comes into a segment. A size that is new gets a dimension of its own."""
+        if value not in self._shapes:
+            if (sizes := dims(value)) is None:
+                raise UnsupportedError(f"the rank of {value.name!r} is not known until it runs")
+            self.learn(value, tuple(self._size(size, value) for size in sizes))
+        return self._shapes[value]
+
+    def _size(self, size: int | str | None, owner: ir.Value) -> Expr:
+        if isinstance(size, int):
+            return expr(size)
+        if size is None or size not in self._named:
+            dim = Dim(f"__found{len(self._owners)}", low=0, usual=_USUAL_COUNT)
+            self._owners[dim] = owner
+            return self._named.setdefault(size or dim.name, expr(dim))
+        return self._named[size]
+
+    def owner(self, dim: Dim) -> Stored:
+        """A port that has `dim` in its shape."""
+        value = self._owners[dim]
+        return dense(self.shape_of(value), type_name(value.dtype), "input", value.name or "")
+
+
+def _fits_a_port(value: ir.Value) -> bool:
+    try:
+        return bool(type_name(value.dtype))
+    except UnsupportedError:
+        return False

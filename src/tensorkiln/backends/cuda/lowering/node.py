@@ -1,0 +1,97 @@
+"""What a lowering rule sees of one ONNX node, and the table of those rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import onnx_ir as ir
+
+from tensorkiln.backends.cuda.lowering.builder import Builder
+from tensorkiln.backends.cuda.lowering.known import sizes_in
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
+from tensorkiln.backends.cuda.program.index import Expr
+
+_TYPES = frozenset("bool int8 uint8 int16 uint16 int32 uint32 int64 float16 float32".split())
+
+
+@dataclass(frozen=True)
+class Node:
+    """`products` is the type in which float convolutions and matrix products multiply."""
+
+    source: ir.Node
+    builder: Builder
+    products: str
+    tensor_of: Callable[[ir.Value], Tensor]
+
+    @property
+    def op(self) -> str:
+        return self.source.op_type
+
+    @property
+    def name(self) -> str:
+        return self.source.name or ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.op} {self.source.name!r}"
+
+    def __getitem__(self, slot: int) -> Tensor:
+        tensor = self.optional(slot)
+        if tensor is None:
+            raise UnsupportedError(f"input {slot} is missing")
+        return tensor
+
+    def optional(self, slot: int) -> Tensor | None:
+        value = self.source.inputs[slot] if slot < len(self.source.inputs) else None
+        return None if value is None else self.tensor_of(value)
+
+    def all(self) -> list[Tensor]:
+        return [self[slot] for slot in range(len(self.source.inputs))]
+
+    def wants(self, slot: int) -> bool:
+        """Whether anything reads that output."""
+        outputs = self.source.outputs
+        return slot < len(outputs) and bool(outputs[slot].uses() or outputs[slot].is_graph_output())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        attribute = self.source.attributes.get(name)
+        return default if attribute is None else attribute.value
+
+    def axis(self, rank: int, default: int = 0) -> int:
+        return int(self.get("axis", default)) % max(rank, 1)
+
+    def sizes(self, slot: int) -> list[Expr] | None:
+        """An input that holds sizes, which must follow from the shapes of the model's inputs."""
+        tensor = self.optional(slot)
+        return None if tensor is None else sizes_in(tensor)
+
+    def integers(self, slot: int) -> list[int] | None:
+        sizes = self.sizes(slot)
+        return None if sizes is None else [fixed(size, f"input {slot}") for size in sizes]
+
+
+def fixed(size: Expr, what: str) -> int:
+    if size.number is None:
+        raise UnsupportedError(f"{what} is not known until it runs")
+    return size.number
+
+
+def type_name(dtype: ir.DataType | None) -> str:
+    name = "unknown" if dtype is None else {"FLOAT": "float32"}.get(dtype.name, dtype.name.lower())
+    if name not in _TYPES:
+        raise UnsupportedError(f"no GPU kernel works on the type {name}")
+    return name
+
+
+Rule: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor]]
+RULES: dict[str, Rule] = {}
+
+
+def lowers(*ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register

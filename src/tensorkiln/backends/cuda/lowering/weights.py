@@ -1,0 +1,84 @@
+"""Finds the constant weights of a convolution or a matrix product, as the model stores them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln.backends.cuda.program.storage import Recipe
+from tensorkiln.engine.weights import Array, StepKind
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Floats, or int8 levels with `scales`, which broadcast against them."""
+
+    recipe: Recipe
+    scales: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.recipe.array.shape)
+
+    def then(self, kind: StepKind, *numbers: int) -> Weights:
+        """A step that keeps each weight with its scale, or comes after `by_output`."""
+        return dataclasses.replace(self, recipe=self.recipe.then(kind, *numbers))
+
+    def transpose(self, *order: int) -> Weights:
+        scales = None if self.scales is None else self.scales.transpose(order)
+        return Weights(self.recipe.then("transpose", *order), scales)
+
+    def as_floats(self) -> Weights:
+        if self.scales is None:
+            return self
+        scales = (
+            self.scales.reshape(-1, *[1] * (len(self.shape) - 1)) if self.scales.ndim == 1 else self.scales
+        )
+        return Weights(Recipe(self.recipe.array * scales.astype(np.float32)))
+
+    def by_output(self) -> Weights:
+        """With one scale for each entry of the first axis. Scales along another axis leave only floats."""
+        if self.scales is None:
+            return self
+        if self.scales.size != self.scales.shape[0]:
+            return self.as_floats()
+        return Weights(self.recipe, np.broadcast_to(self.scales.reshape(-1), self.shape[:1]))
+
+
+def weights_of(value: ir.Value | None) -> Weights | None:
+    if value is None:
+        return None
+    if value.const_value is not None:
+        array = value.const_value.numpy()
+        return Weights(Recipe(array)) if array.dtype.name in ("float32", "float16", "int8", "uint8") else None
+    node = value.producer()
+    if node is None or node.domain or node.op_type not in ("Cast", "Transpose", "DequantizeLinear"):
+        return None
+    if (inner := weights_of(node.inputs[0])) is None:
+        return None
+    if node.op_type == "Transpose":
+        return inner.transpose(*node.attributes.get_ints("perm", range(len(inner.shape))[::-1]))
+    if node.op_type == "Cast":
+        return inner if value.dtype == ir.DataType.FLOAT and inner.recipe.array.dtype.kind == "f" else None
+    return _dequantized(node, inner)
+
+
+def _dequantized(node: ir.Node, levels: Weights) -> Weights | None:
+    given = [value.const_value for value in node.inputs[1:] if value is not None]
+    if any(tensor is None for tensor in given) or node.attributes.get_int("block_size", 0):
+        return None
+    shape = [1] * len(levels.shape)
+    arrays = [tensor.numpy() for tensor in given if tensor is not None]
+    if arrays[0].size > 1:
+        shape[node.attributes.get_int("axis", 1)] = arrays[0].size
+    scales = arrays[0].reshape(shape).astype(np.float32)
+    zeros = arrays[1].reshape(shape).astype(np.int32) if len(arrays) > 1 else np.zeros(shape, np.int32)
+    array = levels.recipe.array
+    if array.dtype == np.int8 and not zeros.any():
+        return Weights(levels.recipe, scales)
+    if array.dtype == np.uint8 and (zeros == 128).all():
+        return Weights(levels.recipe.then("toggle_sign"), scales)
+    return Weights(Recipe((array.astype(np.int32) - zeros).astype(np.float32) * scales))

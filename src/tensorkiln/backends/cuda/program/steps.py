@@ -1,0 +1,129 @@
+"""Steps: each becomes one kernel launch, and ends by storing values at every position of its axes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tensorkiln.backends.cuda.program.index import Expr, Index, Var, expr, product
+from tensorkiln.backends.cuda.program.scalar import Scalar, loads, position
+from tensorkiln.backends.cuda.program.storage import Stored
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value` at `index`, wherever no limit is negative."""
+
+    target: Stored
+    index: Index
+    value: Scalar
+    limits: Index = ()
+
+
+@dataclass(eq=False, kw_only=True)
+class Step:
+    axes: tuple[Var, ...]
+    stores: list[Store]
+    layers: list[str] = field(default_factory=list)
+    precision: str = "fp32"
+    macs: Expr = field(default_factory=lambda: expr(0))
+
+    @property
+    def size(self) -> Expr:
+        return product(axis.extent for axis in self.axes)
+
+    def operands(self) -> tuple[Scalar, ...]:
+        """The values that the step's own loop reads."""
+        return ()
+
+    def loads(self) -> list[Scalar]:
+        places = (position(at) for store in self.stores for at in store.index + store.limits)
+        return loads(*self.operands(), *(store.value for store in self.stores), *places)
+
+    def reads(self) -> list[Stored]:
+        return list(dict.fromkeys(load.stored for load in self.loads()))
+
+    def writes(self) -> list[Stored]:
+        return list(dict.fromkeys(store.target for store in self.stores))
+
+    def fills_padding(self, store: Store) -> bool:
+        """Whether the kernel is sure to write zeros in the extra lanes of that store's target."""
+        return False
+
+
+def _runs_along(store: Store, axis: Var) -> bool:
+    inner = store.target.order[-1]
+    return store.index[inner].atom == axis and store.target.shape[inner] == axis.extent and not store.limits
+
+
+@dataclass(eq=False, kw_only=True)
+class Map(Step):
+    """Has no loop of its own. With a `row`, its last axis, values may hold sums and maxima along it.
+
+    One that `overwrites` changes some elements of a tensor that an earlier step has filled.
+    """
+
+    row: Var | None = None
+    overwrites: bool = False
+
+    def reads(self) -> list[Stored]:
+        return super().reads() + (self.writes() if self.overwrites else [])
+
+    def fills_padding(self, store: Store) -> bool:
+        return bool(self.axes) and _runs_along(store, self.axes[-1])
+
+
+@dataclass(eq=False, kw_only=True)
+class Reduce(Step):
+    """The result is `body`, combined by `op` over `window`."""
+
+    window: tuple[Var, ...]
+    body: Scalar
+    op: str
+
+    def operands(self) -> tuple[Scalar, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True)
+class Product:
+    """The sum of `left × right` over `depth`."""
+
+    depth: tuple[Var, ...]
+    left: Scalar
+    right: Scalar
+
+
+@dataclass(eq=False, kw_only=True)
+class Dot(Step):
+    """A matrix product on tensor cores: its left side varies with `rows`, and its right with `columns`.
+
+    The other axes are a batch. The result is `main`, plus `start` times `start_factor`.
+    """
+
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    main: Product
+    start: Product | None = None
+    start_factor: int = 1
+
+    @property
+    def batch(self) -> tuple[Var, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.rows + self.columns)
+
+    def operands(self) -> tuple[Scalar, ...]:
+        start = (self.start.left, self.start.right) if self.start else ()
+        return (self.main.left, self.main.right, *start)
+
+    def fills_padding(self, store: Store) -> bool:
+        return len(self.columns) == 1 and _runs_along(store, self.columns[0])
+
+
+@dataclass(eq=False)
+class Program:
+    """Steps in an order in which they can run, and the sizes that must not be negative for them to."""
+
+    inputs: list[Stored] = field(default_factory=list)
+    outputs: list[Stored] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    conditions: dict[Expr, str] = field(default_factory=dict)
+    products: dict[str, tuple[str, int]] = field(default_factory=dict)  # a layer's precision and usual MACs

@@ -1,0 +1,106 @@
+"""Times the candidates for a step against each other, and drops any that faults or answers differently."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tensorkiln.backends.cuda.kernels.source import Candidate
+from tensorkiln.backends.cuda.program.index import product
+from tensorkiln.backends.cuda.program.steps import Step
+from tensorkiln.backends.cuda.program.storage import Stored
+from tensorkiln.backends.cuda.tuning import cache, timing_process
+from tensorkiln.backends.cuda.tuning.compiler import toolchain
+from tensorkiln.backends.cuda.tuning.timing_process import Operand, Outcome, Trial
+from tensorkiln.backends.cuda.tuning.worker import Worker, WorkerError
+from tensorkiln.engine.cuda_plan import Kernel
+from tensorkiln.engine.errors import DeviceError, OutOfMemoryError
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.cuda import find_device
+
+TRITON_ARGUMENTS = (
+    2  # every kernel ends with two pointers to scratch memory of Triton's, which ours never use
+)
+_SECONDS = 120
+
+
+class Referee:
+    def __init__(self, index: int) -> None:
+        self.card = find_device(index).name
+        self._index = index
+        self._worker = Worker(timing_process.__name__)
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def key(self, candidates: Sequence[Candidate], dims: Mapping[str, int]) -> str:
+        sizes = [
+            (each.nbytes if isinstance(each, Stored) else each).evaluate(dims)
+            for each in candidates[0].arguments
+        ]
+        return cache.key_of(self.card, toolchain(), [candidate.kernel for candidate in candidates], sizes)
+
+    def recall(self, key: str) -> dict[str, float] | None:
+        """The microseconds of each tactic that passed."""
+        content = cache.recall("timings", key)
+        return None if content is None else dict(json.loads(content))
+
+    def race(
+        self, key: str, step: Step, entrants: Sequence[tuple[Candidate, Kernel]], dims: Mapping[str, int]
+    ) -> dict[str, float] | None:
+        """None when the GPU has no room for a trial."""
+        tensors, written = list(dict.fromkeys([*step.reads(), *step.writes()])), step.writes()
+        operands = [
+            Operand(
+                stored.dtype,
+                product(stored.room).evaluate(dims),
+                stored.recipe and stored.recipe.array,
+                stored in written,
+            )
+            for stored in tensors
+        ]
+        outcomes: dict[str, Outcome] = {}
+        loaded = False
+        for candidate, kernel in entrants:
+            args = [
+                tensors.index(a) if isinstance(a, Stored) else (a.evaluate(dims),)
+                for a in candidate.arguments
+            ]
+            trial = Trial(kernel, candidate.blocks.evaluate(dims), (*args, *[(0,)] * TRITON_ARGUMENTS))
+            try:
+                outcome = self._worker.call(
+                    self._index, None if loaded else operands, trial, seconds=_SECONDS
+                )
+                outcomes[candidate.tactic], loaded = outcome, True
+            except OutOfMemoryError:
+                self._worker.close()
+                return None
+            except (DeviceError, WorkerError):
+                self._worker.close()
+                loaded = False
+        times = {tactic: round(outcomes[tactic].microseconds, 2) for tactic in majority(outcomes)}
+        if times:
+            cache.remember("timings", key, json.dumps(times).encode())
+        return times
+
+
+def majority(outcomes: Mapping[str, Outcome]) -> list[str]:
+    """The largest group of tactics that give the same answer. In a tie, that of the best guess."""
+    groups: list[list[str]] = []
+    for tactic, outcome in outcomes.items():
+        alike = (group for group in groups if all(map(_agree, outcomes[group[0]].samples, outcome.samples)))
+        if (group := next(alike, None)) is None:
+            groups.append(group := [])
+        group.append(tactic)
+    return max(groups, key=len, default=[])
+
+
+def _agree(first: Array, second: Array) -> bool:
+    """Sums in another order differ in their last bits, which can tip a rounding."""
+    with np.errstate(all="ignore"):
+        a, b = first.astype(np.float32), second.astype(np.float32)
+        finite = np.abs(a[np.isfinite(a)])
+        slack = 0.01 * float(np.median(finite)) + 1e-6 if first.dtype.kind == "f" and finite.size else 1.0
+        return bool(np.isclose(a, b, rtol=0.02, atol=slack, equal_nan=True).sum() >= 0.999 * a.size)

@@ -1,0 +1,140 @@
+"""Picks a compiled candidate for each step, and for each range of batch sizes that wants its own."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tensorkiln.backends.cuda.kernels.families import candidates
+from tensorkiln.backends.cuda.kernels.source import Candidate, KernelText
+from tensorkiln.backends.cuda.program.index import Dim
+from tensorkiln.backends.cuda.program.steps import Dot, Step
+from tensorkiln.backends.cuda.program.storage import MOST_ELEMENTS, Stored
+from tensorkiln.backends.cuda.targets import Target
+from tensorkiln.backends.cuda.tuning import compiler
+from tensorkiln.backends.cuda.tuning.race import Referee
+from tensorkiln.engine.cuda_plan import Kernel
+from tensorkiln.engine.errors import BuildError
+from tensorkiln.engine.progress import Progress
+
+_BATCHES = (1, 8, 64)
+_TIMED = {True: 16, False: 4}  # candidates that race, for a matrix product and for any other step
+_FALLBACKS = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    """It serves when the step has at most `up_to` positions, and no earlier choice does."""
+
+    candidate: Candidate
+    kernel: Kernel
+    up_to: int | None
+
+
+@dataclass
+class _Contest:
+    step: Step
+    dims: Mapping[str, int]
+    offered: Iterator[Candidate]
+    entrants: list[Candidate] = field(default_factory=list)
+    winner: tuple[Candidate, Kernel] | None = None
+    failure: str = "no tactic fits"
+
+
+def select(
+    steps: Sequence[Step], batches: Sequence[Dim], target: Target, referee: Referee | None, progress: Progress
+) -> dict[Step, list[Choice]]:
+    contests = [
+        _Contest(step, dims, candidates(step, target, dims))
+        for step in steps
+        for dims in _sizes(step, batches)
+    ]
+    if referee is not None:
+        _time(contests, target, referee, progress)
+    for _ in range(_FALLBACKS):
+        undecided = [contest for contest in contests if contest.winner is None]
+        for contest in undecided:
+            contest.entrants = list(itertools.islice(contest.offered, 1))
+        kernels = _compile(undecided, progress)
+        for contest in undecided:
+            contest.winner = next(iter(_usable(contest, kernels, target)), None)
+    choices: dict[Step, list[Choice]] = {step: [] for step in steps}
+    for contest, following in zip(contests, [*contests[1:], None], strict=False):
+        if contest.winner is None:
+            raise BuildError(
+                f"No kernel for {_name(contest.step)} could be made for {target.name}: {contest.failure}",
+                hint="Try a newer Triton, or build for the CPU. Please report this.",
+            )
+        up_to = None
+        if following is not None and following.step is contest.step:
+            if following.winner is not None and following.winner[0].kernel == contest.winner[0].kernel:
+                continue
+            up_to = math.isqrt(
+                contest.step.size.evaluate(contest.dims) * contest.step.size.evaluate(following.dims)
+            )
+        choices[contest.step].append(Choice(*contest.winner, up_to))
+    return choices
+
+
+def _name(step: Step) -> str:
+    return f"the layer {step.layers[0]!r}" if step.layers else "a conversion"
+
+
+def _sizes(step: Step, batches: Sequence[Dim]) -> list[dict[str, int]]:
+    """The usual dimensions, and batches far from the usual one, smallest first."""
+    dim = next((dim for dim in batches if dim in step.size.leaves), None)
+    if dim is None:
+        return [{}]
+    sizes = [dim.usual]
+    tensors: list[Stored] = step.reads() + step.writes()
+    for size in (int(min(max(batch, dim.low), dim.high)) for batch in _BATCHES):
+        fits = all(stored.nbytes.evaluate({dim.name: size}) < MOST_ELEMENTS // 4 for stored in tensors)
+        if fits and all(max(size, other) >= 4 * min(size, other) for other in sizes):
+            sizes.append(size)
+    return [{dim.name: size} for size in sorted(sizes)]
+
+
+def _compile(contests: Sequence[_Contest], progress: Progress) -> dict[KernelText, Kernel | str]:
+    return compiler.compile_kernels(
+        (each.kernel for contest in contests for each in contest.entrants), progress
+    )
+
+
+def _usable(
+    contest: _Contest, kernels: Mapping[KernelText, Kernel | str], target: Target
+) -> list[tuple[Candidate, Kernel]]:
+    usable = []
+    for candidate in contest.entrants:
+        kernel = kernels[candidate.kernel]
+        if isinstance(kernel, str):
+            contest.failure = kernel
+        elif kernel.shared_bytes > target.shared_bytes:
+            contest.failure = f"it needs {kernel.shared_bytes} bytes of shared memory"
+        else:
+            usable.append((candidate, kernel))
+    return usable
+
+
+def _time(contests: Sequence[_Contest], target: Target, referee: Referee, progress: Progress) -> None:
+    keys = []
+    for contest in contests:
+        contest.entrants = list(itertools.islice(contest.offered, _TIMED[isinstance(contest.step, Dot)]))
+        keys.append(referee.key(contest.entrants, contest.dims))
+        if times := referee.recall(keys[-1]):
+            fastest = min(times, key=times.__getitem__)
+            contest.entrants = [candidate for candidate in contest.entrants if candidate.tactic == fastest]
+    kernels = _compile(contests, progress)
+    known: dict[str, dict[str, float] | None] = {}
+    for done, (contest, key) in enumerate(zip(contests, keys, strict=True)):
+        progress(f"Timing tactics: {_name(contest.step)}", done, len(contests))
+        usable = _usable(contest, kernels, target)
+        if len(usable) > 1 and key not in known:
+            known[key] = referee.race(key, contest.step, usable, contest.dims)
+        if (times := known.get(key)) is None:
+            contest.winner = next(iter(usable), None)
+        else:
+            passed = (entry for entry in usable if entry[0].tactic in times)
+            contest.winner = min(passed, key=lambda entry: (times or {})[entry[0].tactic], default=None)
+    progress("Timing tactics", len(contests), len(contests))

@@ -1,0 +1,93 @@
+"""Runs and times one candidate on the GPU. This runs in a worker, since a fault there ends a CUDA context."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.engine.cuda_plan import Kernel
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.cuda import Buffer, Device, Function, Graph, Node, find_device
+
+_SAMPLE_BYTES = 1 << 16
+_PATTERN = 1_000_003
+_CHAIN = 12
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A buffer of a step: constant `content`, random input, or output."""
+
+    dtype: str
+    count: int
+    content: Array | None
+    written: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`args` has an operand's number for each pointer, and `(value,)` for each integer."""
+
+    kernel: Kernel
+    blocks: int
+    args: tuple[int | tuple[int], ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    microseconds: float
+    samples: list[Array]  # the start, the middle and the end of each output
+
+
+_held = contextlib.ExitStack()
+_buffers: list[tuple[Operand, Buffer]] = []
+
+
+def answer(index: int, operands: list[Operand] | None, trial: Trial) -> Outcome:
+    """Without `operands`, those of the last call serve again."""
+    device = find_device(index)
+    if operands is not None:
+        _held.close()
+        _buffers[:] = [(operand, _held.enter_context(_filled(device, operand))) for operand in operands]
+    outputs = [(operand, buffer) for operand, buffer in _buffers if operand.written]
+    for _, buffer in outputs:
+        buffer.fill(0x5A)
+    args = [_buffers[arg][1].address if isinstance(arg, int) else arg[0] for arg in trial.args]
+    with Function(device, trial.kernel) as function:
+        with Graph(device, [Node(function, trial.blocks, args)]) as once:
+            rough = once.time(repeats=1, warmup=1)
+        samples = [_sample(operand, buffer) for operand, buffer in outputs]
+        length = int(np.clip(1000 / max(rough, 1), 1, _CHAIN))
+        chain = [Node(function, trial.blocks, args, [step - 1] if step else []) for step in range(length)]
+        with Graph(device, chain) as graph:
+            return Outcome(graph.time(repeats=7, warmup=1) / length, samples)
+
+
+def _filled(device: Device, operand: Operand) -> Buffer:
+    if operand.content is not None:
+        return Buffer.holding(device, operand.content)
+    itemsize = np.dtype(operand.dtype).itemsize
+    buffer = Buffer(device, max(operand.count * itemsize, 16))
+    if operand.count and not operand.written:
+        random, count = np.random.default_rng(operand.count), min(operand.count, _PATTERN)
+        low, high = {"int8": (-128, 128), "uint8": (0, 256)}.get(operand.dtype, (0, 2))
+        values = (
+            random.random(count, np.float32)
+            if "float" in operand.dtype
+            else random.integers(low, high, count)
+        )
+        pattern = values.astype(operand.dtype)
+        for start in range(0, operand.count, count):
+            buffer.upload(pattern[: operand.count - start], start * itemsize)
+    return buffer
+
+
+def _sample(operand: Operand, buffer: Buffer) -> Array:
+    itemsize = np.dtype(operand.dtype).itemsize
+    count = min(operand.count, _SAMPLE_BYTES // itemsize)
+    starts = {0, (operand.count - count) // 2, operand.count - count}
+    return np.concatenate(
+        [buffer.download((count,), operand.dtype, start * itemsize) for start in sorted(starts)]
+    )

@@ -1,0 +1,99 @@
+"""Compiles a graph for the GPU and runs it: on a real one, or through Triton's interpreter."""
+
+import contextlib
+import itertools
+from unittest import mock
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from tensorkiln import graph
+from tensorkiln.backends.cuda import compile_plan
+from tensorkiln.backends.cuda.kernels import families
+from tensorkiln.backends.cuda.tuning import selection
+from tensorkiln.engine.cuda_plan import GpuSegment
+from tensorkiln.engine.weights import TensorStore
+from tensorkiln.runtime.cuda import CudaExecutor, find_device
+
+PLACES = ["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@contextlib.contextmanager
+def place(name):
+    if name == "gpu":
+        yield
+        return
+    from tests.support.interpreter import interpreted_gpu
+
+    with interpreted_gpu():
+        yield
+
+
+def plan_for(model, precision="fp32", *, store=None, target=None, **options):
+    options = {"ranges": {}, "strict": True, **options}
+    store = TensorStore() if store is None else store
+    return compile_plan(model, store, target=target or find_device(0).target, precision=precision, **options)
+
+
+@contextlib.contextmanager
+def running(model, precision="fp32", **options):
+    """Yields a function from inputs to the list of outputs. It has the plan as `plan`."""
+    store = TensorStore()
+    plan = plan_for(model, precision, store=store, **options)
+    with contextlib.closing(CudaExecutor(plan, store, find_device(0))) as executor:
+
+        def call(*arrays):
+            feeds = {value.name: array for value, array in zip(model.graph.inputs, arrays, strict=True)}
+            return [np.array(output) for output in executor.run(feeds).values()]
+
+        call.plan = plan
+        yield call
+
+
+def run(model, *arrays, precision="fp32", **options):
+    with running(model, precision, **options) as call:
+        return call(*arrays)
+
+
+def tasks(plan):
+    return [task for segment in plan.segments if isinstance(segment, GpuSegment) for task in segment.tasks]
+
+
+def nth_tactic(number):
+    """Makes every step take its tactic of that rank, going round when it has fewer."""
+
+    def rotated(step, target, dims):
+        offered = list(itertools.islice(families.candidates(step, target, dims), number + 1))
+        return iter(offered[number % len(offered) :] + offered)
+
+    return mock.patch.object(selection, "candidates", rotated)
+
+
+def model_of(function, *inputs):
+    """The model of `function(builder, *values)`. An input is an array, or (array, shape with names)."""
+    builder, values = graph.Builder(), []
+    for number, given in enumerate(inputs):
+        array, shape = given if isinstance(given, tuple) else (given, given.shape)
+        values.append(graph.make_input(f"x{number}", shape, ir.DataType.from_numpy(array.dtype)))
+    outputs = function(builder, *values)
+    outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+    return builder.model(values, {f"y{number}": value for number, value in enumerate(outputs)})
+
+
+def on_onnx_runtime(model, *arrays):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+    return session.run(
+        None, {value.name: array for value, array in zip(model.graph.inputs, arrays, strict=True)}
+    )
+
+
+def requantized(b, x, scale, zero=0, dtype="int8"):
+    """Q and then DQ."""
+    grid = (np.float32(scale), np.array(zero, dtype))
+    return b("DequantizeLinear", b("QuantizeLinear", x, *grid), *grid)

@@ -1,0 +1,108 @@
+"""Runs GPU engines with no GPU: the fake driver launches each kernel's text through Triton's interpreter.
+
+The interpreter has no inline PTX and no libdevice, so the functions of `kernels/device.py` have plain forms here.
+"""
+
+import contextlib
+import ctypes
+import json
+import math
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from tensorkiln.backends.cuda.tuning import compiler
+from tensorkiln.engine.cuda_plan import Kernel
+from tests.support.fake_driver import FakeDriver
+
+TYPES = {"float32": tl.float32, "int8": tl.int8, "int32": tl.int32, "int64": tl.int64, "uint32": tl.uint32}
+
+
+def on_arrays(function, dtype=None):
+    def call(*args):
+        arrays = [arg.handle.data if isinstance(arg, tl.tensor) else arg for arg in args]
+        result = np.asarray(function(*arrays)).astype(dtype or arrays[0].dtype)
+        kind = TYPES[result.dtype.name]
+        is_block = any(isinstance(arg, tl.tensor) and arg.type.is_block() for arg in args)
+        whole = tl.block_type(kind, list(result.shape)) if is_block else kind
+        return tl.tensor(interpreter.TensorHandle(result, kind), whole)
+
+    return call
+
+
+def softplus(x):
+    return np.logaddexp(x.astype(np.float64), 0)
+
+
+SAME_NAME = "acos acosh asin asinh atan atanh cos cosh expm1 fmod log pow rint sin sinh tan tanh".split()
+DEVICE = {
+    "tl": tl,
+    "libdevice": SimpleNamespace(
+        **{name: on_arrays(getattr(np, name)) for name in SAME_NAME}, erf=on_arrays(np.vectorize(math.erf))
+    ),
+    "wait_for_inputs": lambda: None,
+    "saturate": on_arrays(lambda x: np.clip(np.rint(np.nan_to_num(x)), -128, 127), "int8"),
+    "int8_to_float": on_arrays(lambda x: x, "float32"),
+    "floor_divide": on_arrays(np.floor_divide, "int32"),
+    "sigmoid": on_arrays(lambda x: 1 / (1 + np.exp(-x))),
+    "softplus": on_arrays(softplus),
+    "mish": on_arrays(lambda x: x * np.tanh(softplus(x))),
+    **{
+        f"combine_{name}": on_arrays(lambda x, axis, join=join: join.reduce(x, axis, keepdims=True))
+        for name, join in {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}.items()
+    },
+}
+
+
+def as_text(texts, progress):
+    """Stands in for the compiler: the machine code is the text itself."""
+    return {
+        text: Kernel(text.name, json.dumps([text.text, text.signature]).encode(), 32 * text.warps, 0)
+        for text in texts
+    }
+
+
+def argument(kind, value):
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(
+        interpreter.TensorHandle(np.array([value], "uint64" if "*" in kind else "int32"), dtype), dtype
+    )
+
+
+def whole_range(count):
+    return range(int(count.handle.data.item()) if isinstance(count, tl.tensor) else count)
+
+
+def load_kernel(image, name):
+    text, signature = json.loads(bytes(image).rstrip(b"\0"))
+    names = {**DEVICE, "range": whole_range}
+    exec(text, names)
+    function = names[name]
+
+    def run(blocks, args):
+        builder = interpreter.interpreter_builder
+        scope = interpreter._patch_lang(function)
+        try:
+            values = [
+                argument(kind, ctypes.c_int64(value).value)
+                for kind, value in zip(signature, args, strict=False)
+            ]
+            builder.set_grid_dim(blocks, 1, 1)
+            for block in range(blocks):
+                builder.set_grid_idx(block, 0, 0)
+                with np.errstate(all="ignore"):
+                    function(*values)
+        finally:
+            scope.restore()
+
+    return [8 if "*" in kind else 4 for kind in signature] + [8, 8], run
+
+
+@contextlib.contextmanager
+def interpreted_gpu():
+    """Inside, `tk.build(..., device="cuda", tune=False)` gives an engine whose kernels are interpreted."""
+    with mock.patch.object(compiler, "compile_kernels", as_text), FakeDriver(load_kernel) as driver:
+        yield driver
