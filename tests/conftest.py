@@ -8,6 +8,11 @@ import pytest
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--graphs", type=int, help="how many random graphs to try, with new seeds")
+    parser.addoption("--kills", type=int, default=3, help="at how many random moments to kill a build")
+
+
 def pytest_collection_modifyitems(items):
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if not needing:

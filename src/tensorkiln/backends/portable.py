@@ -47,7 +47,7 @@ def _is_large(tensor: ir.TensorProtocol) -> bool:
 def unpack_graph(graph: OnnxGraph, tensors: Mapping[str, Array]) -> ir.Model:
     """The inverse of `pack_graph`. It reads no file, whatever the graph says."""
     try:
-        model = ir.from_proto(onnx.ModelProto.FromString(graph.model))
+        model: ir.Model = ir.from_proto(onnx.ModelProto.FromString(graph.model))
         for name, weight in graph.weights.items():
             value, array = model.graph.initializers[name], weight.resolve(tensors)
             value.const_value = ir.Tensor(array, name=name)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import operator
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from tensorkiln import frontends
 from tensorkiln.engine.errors import OptionError
 from tensorkiln.engine.schema import ShapeRange
+from tensorkiln.runtime.pictures import Preprocess
 
 _SHAPE_HINT = "Give a shape such as 1x3x224x224 or (1, 3, 224, 224), or three of them: MIN:OPT:MAX."
 _LARGEST_SIZE = 2**31 - 1
@@ -18,6 +21,26 @@ def require_callables(**given: object) -> None:
     for option, value in given.items():
         if value is not None and not callable(value):
             raise OptionError(f"{option} is {value!r}.", hint="Pass a function.")
+
+
+def with_mean_file(preprocess: Any) -> Any:
+    """A mean that names a Caffe mean file becomes its channels' means, which are of BGR pixels up to 255."""
+    mean = preprocess.get("mean") if isinstance(preprocess, Mapping) else None
+    if not isinstance(mean, os.PathLike) and not (
+        isinstance(mean, str) and re.search(r"\.[A-Za-z]{2,}$", mean)
+    ):
+        return preprocess
+    means = frontends.read_mean(mean).mean(axis=(1, 2))
+    return {"scale": 1, "bgr": True, **preprocess, "mean": means}
+
+
+def merged_preprocess(of_model: Mapping[str, Any] | None, given: Any) -> Preprocess | None:
+    """The user's settings, over those that the model's own files state."""
+    if isinstance(given, Preprocess):
+        return given
+    return (
+        None if of_model is None and given is None else Preprocess.of({**(of_model or {}), **(given or {})})
+    )
 
 
 def parse_names(given: object, option: str) -> tuple[str, ...] | None:

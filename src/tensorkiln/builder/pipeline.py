@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from tensorkiln import frontends, graph, quantize
 from tensorkiln.backends.portable import unpack_graph
 from tensorkiln.builder import options, plans, precision_step, specs, verify
+from tensorkiln.builder.examples import example_from_calibration
 from tensorkiln.builder.loading import add_plan
 from tensorkiln.builder.report import with_report
 from tensorkiln.engine.atomic import require_writable
@@ -77,12 +79,12 @@ def build(
         progress: Called with (stage, done, total or None) as the work advances.
     """
     step = progress or silent
-    pictures = Preprocess.of(preprocess)
+    preprocess = options.with_mean_file(preprocess)
+    Preprocess.of(preprocess)
     spans = options.parse_shapes(shapes)
     wanted = quantize.PrecisionOptions(
         precision=precision,
         calibration=calibration,
-        read_picture=pictures.apply,
         method=method,
         cache=cache,
         ranges=ranges or {},
@@ -101,6 +103,8 @@ def build(
 
     with out_of_memory_as_error("The build"):
         step("Reading the model", 0, None)
+        if example_inputs is None:
+            example_inputs, calibration = example_from_calibration(model, calibration)
         source = frontends.read_model(
             model,
             weights=weights,
@@ -115,14 +119,17 @@ def build(
         cleaned = graph.clean(source.model.clone())
         specs.require_room(cleaned, spans, runs_on_host=request.gpu is None or calibration is not None)
 
-        kept = pictures if preprocess is not None else None
-        outcome = precision_step.settle(cleaned, wanted, kept, metric, step)
+        pictures = options.merged_preprocess(source.preprocess, preprocess)
+        wanted = dataclasses.replace(
+            wanted, calibration=calibration, read_picture=(pictures or Preprocess()).apply
+        )
+        outcome = precision_step.settle(cleaned, wanted, pictures, metric, step)
         del cleaned
 
         portable = unpack_graph(outcome.data.graph, outcome.data.tensors)
         data = with_report(
             plans.with_gpu_plans(outcome.data, portable, request, step),
-            source={"format": source.format, "notes": source.notes, "random_weights": random_weights},
+            source={"format": source.format, "notes": source.notes, "random_weights": source.random_weights},
             limits={"workspace": ceiling, "strict": strict},
         )
 

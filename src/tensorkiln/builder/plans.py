@@ -76,7 +76,15 @@ def cpu_engine(
     plan = dataclasses.replace(plan, layers=layers, arena=cost.peak_bytes)
     outputs = specs.describe(model.graph.outputs, {})
     data = EngineData(
-        inputs, outputs, precision, portable, store, plan, (), {}, preprocess and preprocess.to_dict()
+        inputs,
+        outputs,
+        precision,
+        portable,
+        store,
+        plan,
+        (),
+        {},
+        preprocess.to_dict() if preprocess else None,
     )
     return with_report(dataclasses.replace(data, tensors=tensors_in_use(data)))
 

@@ -25,7 +25,8 @@ def _spec(value: ir.Value, span: ShapeRange | None) -> TensorSpec:
     name, dims = value.name or "", graph.dims(value)
     if isinstance(value.type, ir.SequenceType | ir.OptionalType) or value.dtype is None:
         return TensorSpec(name, "sequence" if isinstance(value.type, ir.SequenceType) else "optional", None)
-    shape = dims and tuple(f"{name}_{axis}" if dim is None else dim for axis, dim in enumerate(dims))
+    named = (f"{name}_{axis}" if dim is None else dim for axis, dim in enumerate(dims or ()))
+    shape = None if dims is None else tuple(named)
     return TensorSpec(name, value.dtype.numpy().name, shape, span if span and span.min != span.max else None)
 
 

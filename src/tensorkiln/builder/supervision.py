@@ -126,7 +126,8 @@ def _death(status: int, stage: str, log: Path) -> KilnError:
     place = f", in {frame[3]} ({'/'.join(Path(frame[1]).parts[-2:])}:{frame[2]})" if frame else ""
     return BuildError(
         f'The build\'s process died of {name} at "{stage}"{place}.',
-        hint=f"Run `tensorkiln doctor` to test this machine; --no-tune or --device cpu may avoid the fault. {_SAFE}",
+        hint=f"Run `tensorkiln doctor` to test this machine; --no-tune or --device cpu may avoid the "
+        f"fault. {_SAFE}",
     )
 
 

@@ -25,7 +25,7 @@ from tensorkiln.runtime.inputs import example_feeds
 
 # The error that is always allowed, as a share of the output's root mean square.
 _FLOOR = {"fp32": 1e-3, "fp16": 5e-2, "int8": 1e-1}
-# The size of one rounding of the arithmetic, by which inputs are nudged to see how much the model magnifies it.
+# One rounding of the arithmetic. Inputs are nudged by it, to see how much the model magnifies it.
 _NUDGE = {"fp32": 2**-20, "fp16": 2**-10, "int8": 2**-8}
 _MARGIN = 4
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
@@ -114,7 +114,7 @@ def _explained(
     expected: Mapping[str, Any],
     rounding: str,
 ) -> dict[str, float]:
-    """For each output, the larger error of the source on nudged inputs and of the portable graph's rounding."""
+    """For each output: the error of the source on nudged inputs, or of the portable graph if larger."""
     random = np.random.default_rng(0)
     nudged = {
         name: np.asarray(array * (1 + _NUDGE[rounding] * random.choice([-1, 1], array.shape)), array.dtype)

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln.cli import bench, build, console, demo, doctor, inspect, run
+from tensorkiln.cli import bench, build, compare, console, demo, doctor, export, inspect, run
 from tensorkiln.engine.errors import KilnError
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.release import RELEASE
@@ -23,7 +23,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (build.build, run.run, bench.bench, inspect.inspect, doctor.doctor, demo.demo):
+for command in (
+    build.build,
+    run.run,
+    bench.bench,
+    inspect.inspect,
+    compare.compare,
+    export.export,
+    doctor.doctor,
+    demo.demo,
+):
     app.command()(command)
 
 

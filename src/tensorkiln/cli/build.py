@@ -50,7 +50,9 @@ def build(
     scale: Annotated[
         str | None, _option(metavar="X", help="Pixels are multiplied by this. Default: 1/255.")
     ] = None,
-    mean: Annotated[str | None, _option(metavar="R,G,B", help="Then this is subtracted.")] = None,
+    mean: Annotated[
+        str | None, _option(metavar="R,G,B", help="Then this is subtracted. A Caffe mean file will do.")
+    ] = None,
     std: Annotated[str | None, _option(metavar="R,G,B", help="Then they are divided by this.")] = None,
     bgr: Annotated[
         bool, _option("--bgr", help="The model takes blue first; so do --mean and --std.")

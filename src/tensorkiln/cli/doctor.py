@@ -131,7 +131,8 @@ def _self_test(device: str, progress: Progress) -> str:
         return "memory works; no kernel was tested, since the compiler is not installed"
 
     model = onnx.parser.parse_model(
-        '<ir_version: 9, opset_import: ["" : 18]> test (float[1, 32, 8, 8] x) => (float[1, 32, 8, 8] y) { y = Conv(x, w) }'
+        '<ir_version: 9, opset_import: ["" : 18]> '
+        "test (float[1, 32, 8, 8] x) => (float[1, 32, 8, 8] y) { y = Conv(x, w) }"
     )
     model.graph.initializer.append(
         onnx.numpy_helper.from_array(np.full((32, 32, 1, 1), 127 / 128, np.float32), "w")

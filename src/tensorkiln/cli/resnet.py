@@ -45,7 +45,7 @@ def class_names() -> list[str]:
 
 
 def resnet(weights: Mapping[str, Array]) -> onnx.ModelProto:
-    """The ResNet that a state dict with torchvision's names describes: `input` [batch,3,224,224] to `logits`."""
+    """The ResNet of a state dict with torchvision's names, from `input` [batch, 3, 224, 224] to `logits`."""
     nodes: list[onnx.NodeProto] = []
 
     def add(op: str, name: str, *inputs: str, **attributes: Any) -> str:

@@ -59,7 +59,7 @@ def run_pictures(engine: Engine, pictures: Sequence[Path]) -> Iterator[tuple[str
 
 
 def joined(runs: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """An output that has one shape in every run is joined along its first axis. Others are NAME/0, NAME/1..."""
+    """An output of one shape in every run is joined along its first axis. Others are NAME/0, NAME/1..."""
     if len(runs) == 1:
         return {name: np.asarray(array) for name, array in runs[0].items()}
     arrays = {}

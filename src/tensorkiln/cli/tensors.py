@@ -27,7 +27,7 @@ def holds_arrays(path: Path) -> bool:
 
 
 def read_feeds(engine: Engine, arguments: Sequence[str]) -> dict[str, Array]:
-    """The inputs of one run. An argument is NAME=FILE, a .npz of named arrays, or a file for the next input."""
+    """The inputs of one run. Each argument is NAME=FILE, a .npz of names, or a file for the next input."""
     specs = {spec.name: spec for spec in engine.inputs}
     feeds: dict[str, Array] = {}
     for argument in arguments:
@@ -81,7 +81,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         raise OptionError(f"There are {len(arrays)} outputs, and {path} holds one.", "Name a .npz file.")
     with atomic_write(path) as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
             return
         with zipfile.ZipFile(file, "w") as archive:  # numpy.savez reserves some names for its own arguments
             for name, array in arrays.items():

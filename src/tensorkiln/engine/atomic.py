@@ -31,10 +31,13 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(path))
         temporary = target.with_name(f".{target.name[:64]}.{secrets.token_hex(6)}.tmp")
         try:
-            with temporary.open("xb") as file:
+            nameless = _nameless_file(target.parent)
+            with nameless or temporary.open("xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+                if nameless:
+                    _give_name(nameless, temporary)
             if target.exists():
                 shutil.copymode(target, temporary)
             temporary.replace(target)
@@ -43,6 +46,26 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 temporary.unlink()
     except OSError as error:
         raise WriteError(f"Cannot write {path}: {error.strerror or error}.", _CHECK_FOLDER) from error
+
+
+def _nameless_file(folder: Path) -> BinaryIO | None:
+    """A file that vanishes if the process is killed, where the system has such files."""
+    try:
+        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    except (AttributeError, OSError):
+        return None
+
+
+def _give_name(file: BinaryIO, path: Path) -> None:
+    try:
+        # Only with a descriptor, which an absolute path ignores, does Python's link follow the symbolic link.
+        os.link(f"/proc/self/fd/{file.fileno()}", path, src_dir_fd=file.fileno())
+    except OSError:
+        file.seek(0)
+        with path.open("xb") as copy:
+            shutil.copyfileobj(file, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
 
 
 def require_writable(path: str | os.PathLike[str], not_over: Iterable[object] = ()) -> None:

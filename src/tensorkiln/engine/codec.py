@@ -41,7 +41,7 @@ class SchemaError(ValueError):
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON would give it back: lists for tuples, and None for numbers that are not finite."""
+    """`value` as strict JSON gives it back: lists for tuples, and None for numbers that are not finite."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -93,7 +93,7 @@ class Encoder:
         if kind is types.UnionType:
             return self._member(value, args)
         if dataclasses.is_dataclass(kind):
-            given = ((name, getattr(value, name), field) for name, field in _fields(kind).items())
+            given = ((name, getattr(value, name), field) for name, field in _fields(hint).items())
             return {
                 name: self.encode(item, field.hint)
                 for name, item, field in given

@@ -21,9 +21,8 @@ class OnnxGraph:
 class Session:
     """Operators that ONNX Runtime runs in one call.
 
-    `graph` multiplies uint8 by uint8, which is exact on every processor. `signed` is the same with int8
-    weights: faster, but it saturates on x86 without VNNI. It is used where the model `probe`, given bytes of
-    255, answers true.
+    `graph` is exact on every processor. `signed` always multiplies uint8 by int8, which is faster, but
+    saturates on x86 without VNNI. It is used where the model `probe`, given bytes of 255, answers true.
     """
 
     graph: OnnxGraph
@@ -33,7 +32,7 @@ class Session:
 
 @dataclass(frozen=True)
 class OperatorCall:
-    """One of the user's own operators, which is looked up by name at load. An omitted input has the name ""."""
+    """One of the user's own operators, looked up by name at load. An omitted input has no name."""
 
     layer: str
     domain: str

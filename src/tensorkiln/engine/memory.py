@@ -14,7 +14,7 @@ from tensorkiln.engine.errors import OptionError, OutOfMemoryError
 _NOT_WORTH_CHECKING = 16 << 20
 _MORE_MEMORY = "Free some memory, raise the container's limit, or use a smaller batch or input size."
 _AMOUNT = re.compile(r"(\d+(?:\.\d*)?(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?))?(b?)")
-# For each version of control groups: the folder, the files of the limit and the use, and the reclaimable part.
+# For each version of control groups: the folder, the files of limit and use, and the reclaimable parts.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file", "active_file"),
     "memory": (
@@ -68,7 +68,7 @@ def out_of_memory_as_error(work: str) -> Iterator[None]:
 
 
 def available_host_memory(root: Path = Path("/")) -> int | None:
-    """The least of what the machine, the container and `ulimit -v` leave. None where Linux's files are absent."""
+    """The least that the machine, the container and `ulimit -v` leave. None where that cannot be read."""
     return min(_headrooms(root), default=None)
 
 

@@ -9,6 +9,8 @@ from tensorkiln.engine.cpu_plan import CpuPlan, OnnxGraph
 from tensorkiln.engine.cuda_plan import CudaPlan
 from tensorkiln.engine.weights import Array
 
+NOT_TENSORS = ("sequence", "optional")  # in `TensorSpec.dtype`; such values pass unchecked
+
 
 @dataclass(frozen=True)
 class ShapeRange:

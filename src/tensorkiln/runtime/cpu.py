@@ -28,6 +28,8 @@ _SETTINGS = {
     # Its own Q/DQ rewrites saturate on AVX2, merge roundings, and quantize layers that we left in float.
     "session.disable_quant_qdq": "1",
     "session.disable_double_qdq_remover": "1",
+    # This one puts -1 into shapes that it does not know, which then fail on an empty batch.
+    "optimization.disable_specified_optimizers": "ReshapeFusion",
     # A graph's external data comes from the engine. No path in it can name a file beneath this one.
     "session.model_external_initializers_file_folder_path": os.devnull,
     "session.load_model_format": "ONNX",
@@ -155,6 +157,11 @@ def _translated(error: Exception, kind: type[KilnError], what: str, hint: str) -
     """ONNX Runtime's message, without its status codes and places in its own source."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     text = re.sub(r"\S+\.(?:cc|cpp|h):\d+ (?:[^\n]*?\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?", "", text)
+    text = re.sub(
+        r"Non-zero status code returned while running (\w+) node. Name:('.*?') Status Message:",
+        r"in layer \2 (\1):",
+        text,
+    )
     text = re.sub(r" \(tensorkiln\.cpu\.\d+\)", "", " ".join(text.split()))[:600].rstrip(".")
     if isinstance(error, MemoryError) or re.search(r"bad_alloc|Failed to allocate|Integer overflow", text):
         return OutOfMemoryError(f"The host ran out of memory. {text}.", "Use a smaller batch or input size.")

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.engine.errors import InputError, did_you_mean
+from tensorkiln.engine.errors import InputError, MissingDependencyError, did_you_mean
 from tensorkiln.engine.memory import require_host_memory
-from tensorkiln.engine.schema import TensorSpec
+from tensorkiln.engine.schema import NOT_TENSORS, TensorSpec
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.pictures import Preprocess
 
-NOT_TENSORS = ("sequence", "optional")  # in `TensorSpec.dtype`; such values pass unchecked
 _REMEMBERED_SHAPES = 1024
 _EXAMPLE_PICTURE_SIDE = 256
 _EXAMPLE_LENGTH = 16
@@ -98,10 +97,15 @@ class InputChecker:
 def _numpy_type(spec: TensorSpec) -> np.dtype[Any] | None:
     if spec.dtype in NOT_TENSORS:
         return None
-    if spec.dtype not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401 - it teaches NumPy the names of bfloat16 and the like
-
-    return np.dtype(spec.dtype)
+    try:
+        if spec.dtype not in np.sctypeDict:
+            import ml_dtypes  # noqa: F401 - it teaches NumPy the names of bfloat16 and the like
+        return np.dtype(spec.dtype)
+    except (ImportError, TypeError) as error:
+        raise MissingDependencyError(
+            f"Input {spec.name!r} has the type {spec.dtype}, which NumPy does not know.",
+            hint="Run: pip install --upgrade ml_dtypes",
+        ) from error
 
 
 def _is_picture(value: Any) -> bool:
@@ -125,7 +129,7 @@ def _host_array(spec: TensorSpec, value: Any) -> Array:
 
 
 def _as_type(spec: TensorSpec, dtype: np.dtype[Any], array: Array, typed: bool) -> Array:
-    """Converts by value between floats, and between integers. Python's own integers may stand for floats."""
+    """Converts by value between floats, and between integers. Python's integers may stand for floats."""
     if array.dtype == dtype:
         return np.asarray(array, order="C")
     have, want = (
@@ -145,7 +149,7 @@ def _as_type(spec: TensorSpec, dtype: np.dtype[Any], array: Array, typed: bool) 
     lost = np.isinf(converted) & ~np.isinf(array) if want == "f" else converted != array
     if lost.any():
         raise InputError(
-            f"Input {spec.name!r} holds {array[lost].flat[0]} as {array.dtype}, and the engine's {dtype} cannot.",
+            f"Input {spec.name!r} holds {array[lost].flat[0]}, which does not fit the engine's {dtype}.",
             hint="Check how the data was scaled.",
         )
     return converted
@@ -165,7 +169,7 @@ def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...] |
         for dim, size in zip(spec.shape, shape, strict=True):
             if isinstance(dim, str) and (first := sizes.setdefault(dim, (size, spec.name)))[0] != size:
                 raise InputError(
-                    f"Dimension {dim!r} is {first[0]} in input {first[1]!r}, but {size} in input {spec.name!r}.",
+                    f"Dimension {dim!r} is {first[0]} in input {first[1]!r}, but {size} in {spec.name!r}.",
                     hint="Dimensions of one name must have one size.",
                 )
 

@@ -31,8 +31,8 @@ def register_operator(
 
     It returns an array, or a tuple with one for each output. An engine stores the operator's name and never
     its code, so a program that loads the engine registers it too. Without `domain`, the name matches in
-    every domain. `outputs` gives a (dtype, shape) for each output; without it, the build finds those by
-    running `function` on zeros.
+    every domain. `outputs(*[(dtype, shape) of each input], **attributes)` gives a (dtype, shape) for each
+    output; without it, the build finds those by running `function` on zeros.
     """
     if not isinstance(name, str) or not name or not callable(function):
         raise OptionError(

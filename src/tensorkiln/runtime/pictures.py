@@ -97,7 +97,7 @@ class Preprocess:
         for name, values in (("mean", self.mean), ("std", self.std)):
             if len(values) not in (1, layout.channels):
                 raise OptionError(
-                    f"{name} has {len(values)} values, but input {spec.name!r} has {layout.channels} channels.",
+                    f"{name} has {len(values)} values, but {spec.name!r} has {layout.channels} channels.",
                     hint="Give one value, or one for each channel.",
                 )
         image = read_picture(picture) if isinstance(picture, str | os.PathLike) else _eight_bit(picture)
@@ -208,7 +208,7 @@ def _resize_text(value: object) -> str:
     if not text or not form or 0 in sizes or (form["side"] and form["mode"] not in (None, "crop")):
         raise OptionError(
             f"resize is {value!r}.",
-            hint="Use stretch, crop, letterbox, a short side such as 256, or a size such as letterbox:640x640.",
+            hint="Use stretch, crop, letterbox, a short side as 256, or a size as letterbox:640x640.",
         )
     return text
 

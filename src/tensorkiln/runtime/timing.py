@@ -19,6 +19,7 @@ from tensorkiln.runtime.cpu import CpuProgram
 from tensorkiln.runtime.cuda import CudaExecutor, TaskTime
 from tensorkiln.runtime.engine import Engine
 
+_CONTAINERS = ("If", "Loop", "Scan")  # the nodes inside them are timed too
 _PROFILED_RUNS = 5
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 1000, 2.0
 
@@ -60,7 +61,7 @@ def profile_engine(engine: Engine, feeds: Mapping[str, Array], threads: int | No
 
     durations = collections.defaultdict(list)
     for event in events:
-        if event["name"].endswith("_kernel_time"):
+        if event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in _CONTAINERS:
             durations[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(
                 event["dur"]
             )

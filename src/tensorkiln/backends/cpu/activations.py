@@ -9,8 +9,8 @@ from tensorkiln.backends.cpu.editor import Editor, Grid
 from tensorkiln.graph.query import constant, operand, producer, sole_reader
 
 _MOVES = frozenset(
-    ["Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "MaxPool", "Reshape"]
-    + ["Resize", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"]
+    """Concat DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice Split Squeeze Tile Transpose
+    Unsqueeze""".split()  # noqa: SIM905
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.engine.weights import Array, TensorStore, Weight
-from tensorkiln.graph.query import constant, operand
+from tensorkiln.graph.query import attribute, constant, operand
 
 CONTRIB = "com.microsoft"
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
@@ -18,7 +18,7 @@ _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 @dataclass(frozen=True)
 class Grid:
-    """The constant scales and zero points of an 8-bit Q or DQ node. Zero points are those of uint8 storage."""
+    """The constant scales and zero points of an 8-bit Q or DQ node. The zero points are for uint8."""
 
     scale: Array
     zero: Array
@@ -27,11 +27,7 @@ class Grid:
 
     @classmethod
     def of(cls, node: ir.Node | None, op: str) -> Grid | None:
-        if (
-            node is None
-            or (node.domain, node.op_type) != ("", op)
-            or node.attributes.get_int("block_size", 0)
-        ):
+        if node is None or (node.domain, node.op_type) != ("", op) or attribute(node, "block_size"):
             return None
         real, stored = (node.inputs[0], node.outputs[0])[:: 1 if op == "QuantizeLinear" else -1]
         scale, zero = constant(operand(node, 1)), constant(operand(node, 2))
@@ -62,12 +58,12 @@ class Grid:
 class Editor:
     """New nodes go just ahead of `anchor`. What a rewrite leaves unread is removed by `sweep`."""
 
-    def __init__(self, model: ir.Model, store: TensorStore) -> None:
+    def __init__(self, model: ir.Model, store: TensorStore, signed: bool) -> None:
         self.model = model
         self.store = store
         self.anchor: ir.Node | None = None
-        self.byte_weights: dict[str, Weight] = {}  # initializers of uint8 weights, and their recipes
-        self.signed_weights: dict[str, Weight] = {}  # the same as int8
+        self.signed = signed  # the plan is for processors that multiply uint8 by int8 exactly
+        self.recipes: dict[str, Weight] = {}
         self._numbers = itertools.count()
 
     def _name(self) -> str:
@@ -78,7 +74,7 @@ class Editor:
     ) -> ir.Value:
         """Adds a node with one output. Arrays among the inputs become initializers."""
         values = [
-            item if item is None or isinstance(item, ir.Value) else self._constant(item) for item in inputs
+            item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs
         ]
         assert self.anchor is not None
         name = self._name()
@@ -88,7 +84,7 @@ class Editor:
         self.model.opset_imports.setdefault(domain, 1)
         return node.outputs[0]
 
-    def _constant(self, array: Array) -> ir.Value:
+    def constant(self, array: Array) -> ir.Value:
         tensor = ir.Tensor(np.asarray(array), name=self._name())
         value = ir.Value(
             name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
@@ -96,13 +92,10 @@ class Editor:
         self.model.graph.register_initializer(value)
         return value
 
-    def byte_weight(self, weight: Weight, shape: tuple[int, ...], signed: bool) -> ir.Value:
-        """An 8-bit weight or its zero point, as uint8. The plan's signed variant takes it as int8."""
-        value = self._constant(np.broadcast_to(np.uint8(0), shape))
-        assert value.name is not None
-        toggled = weight.then("toggle_sign")
-        self.byte_weights[value.name] = toggled if signed else weight
-        self.signed_weights[value.name] = weight if signed else toggled
+    def weight(self, recipe: Weight, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ir.Value:
+        """An initializer whose value is made from a stored tensor at load."""
+        value = self.constant(np.broadcast_to(np.zeros((), dtype), shape))
+        self.recipes[value.name or ""] = recipe
         return value
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:

@@ -18,12 +18,14 @@ def _attribute(node: ir.Node, name: str, default: int, count: int) -> Array:
     return ints(*node.attributes.get_ints(name, [default] * count))
 
 
-def _spatial_size(edit: Editor, node: ir.Node, stored: ir.Value) -> ir.Value:
+def _spatial_size(edit: Editor, node: ir.Node, pixels: ir.Value) -> ir.Value:
     shape = node.inputs[0].shape if node.inputs[0] is not None else None
     sizes = list(shape[2:]) if shape is not None else []
     known = [size for size in sizes if isinstance(size, int)]
     return (
-        edit.op("Identity", ints(*known)) if sizes and known == sizes else edit.op("Shape", stored, start=2)
+        edit.op("Identity", ints(*known))
+        if sizes and known == sizes
+        else edit.op("Shape", pixels, start=1, end=-1)
     )
 
 
@@ -43,17 +45,16 @@ def _padding(
 
 
 def gather_rows(
-    edit: Editor, conv: ir.Node, stored: ir.Value, zero: Array, kernel: tuple[int, ...], channels: int
+    edit: Editor, conv: ir.Node, pixels: ir.Value, zero: Array, kernel: tuple[int, ...], channels: int
 ) -> ir.Value:
-    """From [N, C, *space] to [N, *output space, taps × C]: each row is one window, padded with `zero`."""
+    """From [N, *space, C] to [N, *output space, taps × C]: each row is one window, padded with `zero`."""
     axes = len(kernel)
     strides, dilations = (_attribute(conv, name, 1, axes) for name in ("strides", "dilations"))
-    pixels = edit.op("Transpose", stored, perm=[0, *range(2, axes + 2), 1])
     if math.prod(kernel) == strides.prod() == 1 and not _attribute(conv, "pads", 0, 1).any():
         return pixels
 
     reach = (ints(*kernel) - 1) * dilations + 1
-    size = _spatial_size(edit, conv, stored)
+    size = _spatial_size(edit, conv, pixels)
     before, after = _padding(edit, conv, size, reach, strides)
     pixels = edit.op(
         "Pad", pixels, edit.op("Concat", ints(0), before, ints(0, 0), after, ints(0), axis=0), zero
@@ -89,13 +90,13 @@ def can_scatter(node: ir.Node, axes: int) -> bool:
 
 
 def scatter_patches(
-    edit: Editor, node: ir.Node, patches: ir.Value, stored: ir.Value, kernel: tuple[int, ...], width: int
+    edit: Editor, node: ir.Node, patches: ir.Value, pixels: ir.Value, kernel: tuple[int, ...], width: int
 ) -> ir.Value:
     """From [N, *space, `width` = M × taps] to the ConvTranspose's [N, M, *output space]."""
     axes = len(kernel)
     strides, dilations = (_attribute(node, name, 1, axes) for name in ("strides", "dilations"))
     pads, extra = _attribute(node, "pads", 0, 2 * axes), _attribute(node, "output_padding", 0, axes)
-    size = _spatial_size(edit, node, stored)
+    size = _spatial_size(edit, node, pixels)
     margin = (ints(*kernel) - 1) * dilations + 1 + extra - pads[:axes] - pads[axes:] - strides
     output = edit.op("Add", edit.op("Mul", size, strides), margin)
     flat = edit.op(

@@ -1,0 +1,38 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+# The compiler for GPUs is a large download, so the demo takes it only where there is a driver.
+DEMO_EXTRAS := demo$(shell command -v nvidia-smi >/dev/null 2>&1 && echo ,cuda)
+# Triton and cuda-bindings are published for Linux. Elsewhere, the tests that need them are skipped.
+TEST_EXTRAS := test$(shell test "$$(uname)" = Linux && echo ,cuda)
+ALL_EXTRAS := $(TEST_EXTRAS),test-heavy
+PYTEST_FLAGS ?= -q -n auto --maxprocesses 8
+
+.PHONY: demo test test-all lint clean
+
+demo: .venv/demo.installed
+	.venv/bin/tensorkiln demo
+
+test: .venv/test.installed
+	.venv/bin/pytest $(PYTEST_FLAGS) -m "not heavy"
+
+test-all: .venv/all.installed
+	.venv/bin/pytest $(PYTEST_FLAGS)
+
+lint: .venv/test.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+clean:
+	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.installed: EXTRAS = $(DEMO_EXTRAS)
+.venv/test.installed: EXTRAS = $(TEST_EXTRAS)
+.venv/all.installed: EXTRAS = $(ALL_EXTRAS)
+.venv/%.installed: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
