@@ -13,7 +13,8 @@ from google.protobuf.message import DecodeError
 
 from tensorkiln.engine.errors import ModelError
 from tensorkiln.engine.memory import require_host_memory
-from tensorkiln.frontends.locate import Origin, read_bytes, unreadable
+from tensorkiln.frontends import locate
+from tensorkiln.frontends.locate import Origin, unreadable
 from tensorkiln.graph import operands
 from tensorkiln.graph.fold import in_memory
 
@@ -23,7 +24,11 @@ _AGAIN = "Download or export the model again."
 
 def read_file(origin: Origin) -> ir.Model:
     require_host_memory(3 * origin.path.stat().st_size, f"Reading {origin.path}")
-    return _convert(parse(read_bytes(origin.path), str(origin.path)), str(origin.path), origin)
+    return _convert(parse(locate.read_bytes(origin.path), str(origin.path)), str(origin.path), origin)
+
+
+def read_bytes(data: bytes) -> ir.Model:
+    return _convert(parse(data, "The model"), "The model", None)
 
 
 def read_message(proto: onnx.ModelProto) -> ir.Model:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
-from tensorkiln.engine.errors import ModelError, OptionError
+from tensorkiln.engine.errors import MissingDependencyError, ModelError, OptionError
 from tensorkiln.engine.schema import ShapeRange
-from tensorkiln.frontends import boundary, caffe, darknet, onnx_file
+from tensorkiln.frontends import boundary, caffe, darknet, onnx_file, tensorflow
+from tensorkiln.frontends.first_batch import is_torch_object
 from tensorkiln.frontends.identify import Kind, identify, require_real_file
 from tensorkiln.frontends.locate import Origin, locate
 from tensorkiln.frontends.source import Request, SourceModel
 from tensorkiln.frontends.unsupported import check_operators
+from tensorkiln.graph.functions import inline_functions
 
 # The formats that come as two files: the reader, the description's suffixes and the weights'.
 _CAFFE = (caffe.read, (".prototxt",), (".caffemodel",))
@@ -38,6 +42,7 @@ def read_model(
     request = Request(path, inputs or (), outputs or (), shapes or {}, example_inputs, random_weights)
     found = _read(source, request)
     model = found.model
+    inline_functions(model)
     boundary.cut(model, request.inputs, request.outputs)
     boundary.set_shapes(model, request.shapes)
     boundary.require_typed_inputs(model)
@@ -48,16 +53,48 @@ def read_model(
 def _read(source: object, request: Request) -> SourceModel:
     origin = Origin(source) if isinstance(source, str | os.PathLike) else None
     kind = None if origin is None else identify(origin.path)
-    if origin is not None and kind in _PAIRS:
+    if origin is not None and kind is not None and kind in _PAIRS:
         return _read_pair(origin, kind, request)
     if request.weights is not None or request.random_weights:
         raise OptionError(
             "This model holds its own weights.",
             hint="--weights and --random-weights are for Caffe and Darknet models.",
         )
+    if origin is None or kind is None:
+        return _read_object(source, request)
+    if kind == "onnx":
+        return SourceModel(onnx_file.read_file(origin), "onnx")
+    if kind != "pt2":
+        return tensorflow.read(origin.path, kind, request)
+    if importlib.util.find_spec("torch") is None:
+        raise MissingDependencyError(
+            f"{origin.path} is a PyTorch program, and reading one needs torch.",
+            hint="Install the extra: pip install 'tensorkiln[torch]'",
+        )
+    from tensorkiln.frontends import pytorch
+
+    return pytorch.read_program(origin.path)
+
+
+def _read_object(source: object, request: Request) -> SourceModel:
     if isinstance(source, onnx.ModelProto):
         return SourceModel(onnx_file.read_message(source), "onnx")
-    return SourceModel(onnx_file.read_file(origin), "onnx")
+    if isinstance(source, bytes | bytearray | memoryview):
+        return SourceModel(onnx_file.read_bytes(bytes(source)), "onnx")
+    if isinstance(source, ir.Model):
+        return SourceModel(source.clone(), "onnx")
+    if is_torch_object(source):
+        from tensorkiln.frontends import pytorch
+
+        return pytorch.read_module(source, request)
+    hint = "Pass a path, hf://owner/repo/file, an onnx.ModelProto or a torch.nn.Module."
+    if isinstance(source, Mapping):
+        hint = "A state dict holds weights alone. Load it into its torch.nn.Module, and pass the module."
+    elif any(
+        kind.__module__.startswith(("keras", "tensorflow", "tf_keras")) for kind in type(source).__mro__
+    ):
+        hint = "Save it as a Keras file or a SavedModel, and pass the path."
+    raise OptionError(f"The model is a {type(source).__name__}.", hint=hint)
 
 
 def _read_pair(origin: Origin, kind: Kind, request: Request) -> SourceModel:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from tensorkiln.engine.errors import ModelError
 from tensorkiln.graph import OPSET
 from tensorkiln.graph.infer import find_schema
+from tensorkiln.graph.plugins import PLUGINS
 from tensorkiln.graph.single import runtime_operators
 from tensorkiln.runtime.operators import find_operator
 
@@ -51,7 +52,7 @@ def _opset(node: ir.Node, opsets: dict[str, int]) -> str:
 
 
 def _is_known(node: ir.Node, opsets: dict[str, int]) -> bool:
-    if find_operator(node.domain, node.op_type) is not None:
+    if node.op_type in PLUGINS or find_operator(node.domain, node.op_type) is not None:
         return True
     if node.domain == "" and find_schema("", node.op_type, max(opsets[""], OPSET)) is not None:
         return True

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from tensorkiln.engine.errors import ModelError
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph.build import Builder
-from tensorkiln.graph.infer import find_schema, learn
+from tensorkiln.graph.infer import find_schema
 from tensorkiln.graph.query import Dim, attribute, constant, dims, operands
 from tensorkiln.graph.single import session_for
 from tensorkiln.runtime.operators import UserOperator, find_operator
@@ -40,9 +40,8 @@ def _ask_runtime(node: ir.Node, opsets: Mapping[str, int]) -> None:
         ].upper() in ir.DataType.__members__:
             value.type = ir.TensorType(ir.DataType[kind[1].upper()])
         if found.shape:
-            learn(
-                value,
-                ir.Shape([size if isinstance(size, int) or size in known else None for size in found.shape]),
+            value.shape = ir.Shape(
+                [size if isinstance(size, int) or size in known else None for size in found.shape]
             )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from tensorkiln.engine.errors import ModelError
 from tensorkiln.graph import control
@@ -14,6 +13,8 @@ from tensorkiln.graph.edit import remove
 from tensorkiln.graph.floats import to_float32
 from tensorkiln.graph.fold import fold, in_memory, lift_constant
 from tensorkiln.graph.foreign import type_foreign
+from tensorkiln.graph.functions import inline_functions
+from tensorkiln.graph.plugins import PLUGINS, expand_plugin
 from tensorkiln.graph.query import dims, rank
 from tensorkiln.graph.rules import RULES
 from tensorkiln.graph.sizes import OPAQUE
@@ -34,7 +35,7 @@ def clean(model: ir.Model) -> ir.Model:
     opsets = model.opset_imports
     sweep = Sweep(
         opsets,
-        prepare=(lift_constant, upgrade),
+        prepare=(lift_constant, upgrade, expand_plugin),
         general=(type_foreign, fold),
         rules=RULES,
         enter=control.enter,
@@ -59,9 +60,7 @@ def clean(model: ir.Model) -> ir.Model:
 def _prepare(model: ir.Model) -> None:
     """Inline and sort, free the constants from their graphs, and forget shapes that may be stale."""
     main = model.graph
-    if model.functions:
-        InlinePass()(model)
-        model.functions.clear()
+    inline_functions(model)
     try:
         main.sort()
     except ValueError as error:
@@ -91,7 +90,7 @@ def _prepare(model: ir.Model) -> None:
             value.const_value = None
             value.meta.pop("contents", None)
             value.metadata_props.clear()
-            if node.domain in ("", "ai.onnx.ml"):
+            if node.domain in ("", "ai.onnx.ml") or node.op_type in PLUGINS:
                 value.shape = None
             elif (shape := dims(value)) is not None:
                 value.shape = ir.Shape(

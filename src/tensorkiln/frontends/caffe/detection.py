@@ -8,10 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.engine.memory import require_host_memory
-from tensorkiln.frontends import recipes
 from tensorkiln.frontends.caffe.layer import Layer
 from tensorkiln.frontends.caffe.text import Message
-from tensorkiln.graph import make_constant
+from tensorkiln.graph import make_constant, recipes
 
 
 def _box_sizes(options: Message) -> list[tuple[float, float]]:

@@ -6,8 +6,8 @@ import itertools
 
 import onnx_ir as ir
 
-from tensorkiln.frontends import recipes
 from tensorkiln.frontends.caffe.layer import Layer
+from tensorkiln.graph import recipes
 
 
 def concat(layer: Layer) -> ir.Value:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from tensorkiln.frontends.caffe.layer import Layer
 from tensorkiln.frontends.caffe.text import Message
 from tensorkiln.frontends.random_weights import RandomWeights
-from tensorkiln.graph import attribute, make_constant, operands, producer
+from tensorkiln.graph import attribute, make_constant, operands, producer, recipes
 
 
 def _per_axis(options: Message, key: str, count: int, default: int | None, least: int = 1) -> list[int]:
@@ -137,12 +137,7 @@ def upsample(layer: Layer) -> ir.Value:
     layer.shape(least=4)
     scales = _per_axis(options, "scale", 2, options.integer("stride", 2, least=1))
     if len(layer.bottoms) == 1:
-        settings = {
-            "mode": "nearest",
-            "coordinate_transformation_mode": "asymmetric",
-            "nearest_mode": "floor",
-        }
-        return b("Resize", layer.x, None, [1.0, 1.0, *map(float, scales)], **settings)
+        return recipes.enlarge(b, layer.x, scales)
     source = producer(layer.bottoms[1], "MaxPool")
     if source is None or layer.bottoms[1] is source.outputs[0]:
         raise layer.error("its second bottom must be the second top of a MAX pooling.")

@@ -13,8 +13,7 @@ from tensorkiln.engine.errors import did_you_mean
 from tensorkiln.frontends.darknet.config import Section
 from tensorkiln.frontends.darknet.network import Network, image_shape
 from tensorkiln.frontends.darknet.weights import WeightsFile
-from tensorkiln.frontends.recipes import reorg as shuffle
-from tensorkiln.graph import Builder, dims, make_constant
+from tensorkiln.graph import Builder, dims, make_constant, recipes
 
 _EPSILON = 1e-5
 
@@ -249,8 +248,7 @@ def upsample(net: Network, section: Section) -> ir.Value:
             scale * stride**2,
         )
     else:
-        options = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        y = b("Resize", net.previous, None, [1.0, 1.0, float(stride), float(stride)], **options)
+        y = recipes.enlarge(b, net.previous, [stride, stride])
     return y if scale == 1 else b("Mul", y, float(scale))
 
 
@@ -262,7 +260,7 @@ def reorg(net: Network, section: Section) -> ir.Value:
     # YOLOv2's shuffle is defined only when the channels divide. PyTorch ports use the name for SpaceToDepth.
     if section.kind == "reorg3d" or channels % stride**2:
         return net.b("SpaceToDepth", x, blocksize=stride)
-    return shuffle(net.b, x, stride)
+    return recipes.reorg(net.b, x, stride)
 
 
 def implicit(net: Network, section: Section) -> ir.Value:

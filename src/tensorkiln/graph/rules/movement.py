@@ -75,21 +75,25 @@ def constant_reshape(node: ir.Node, b: Builder) -> Replacement:
     return None if target is None else b.like(node, node.inputs[0], target, allowzero=None)
 
 
-def merge_reshapes(node: ir.Node, b: Builder) -> Replacement:
-    earlier = producer(node.inputs[0], *_VIEWS)
+def _view(value: ir.Value | None) -> ir.Node | None:
+    """The node that gave `value` its shape while keeping the elements in their order."""
+    node = producer(value, "Transpose")
+    if node is None:
+        return producer(value, *_VIEWS)
+    shape = dims(node.inputs[0])
+    long_axes = [axis for axis in permutation(node) or () if shape is None or shape[axis] != 1]
+    return node if shape is not None and long_axes == sorted(long_axes) else None
+
+
+def merge_views(node: ir.Node, b: Builder) -> Replacement:
+    earlier = _view(node.inputs[0])
     if earlier is None:
         return None
     source = operands(earlier)[0]
     if sizes.same_shape(dims(source), dims(node.outputs[0])):
         return source
     target = _target(dims(source), dims(node.outputs[0]))
-    return None if target is None else b.like(node, source, target, allowzero=None)
-
-
-def undo_unit_axes(node: ir.Node, b: Builder) -> Replacement:
-    earlier = producer(node.inputs[0], *_VIEWS)
-    source = node.inputs[0] if earlier is None else earlier.inputs[0]
-    return source if sizes.same_shape(dims(source), dims(node.outputs[0])) else None
+    return None if target is None else b("Reshape", source, target)
 
 
 def constant_expand(node: ir.Node, b: Builder) -> Replacement:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.graph import Builder, dims, rank
+from tensorkiln.graph.build import Builder
+from tensorkiln.graph.query import dims, rank
 
 _INT64, _FLOAT = int(ir.DataType.INT64), int(ir.DataType.FLOAT)
 _LOWEST = np.finfo(np.float32).min
@@ -20,6 +22,12 @@ def reorg(b: Builder, x: ir.Value, stride: int) -> ir.Value:
     deep = b("Div", b("Mul", shape, [stride**2, 1, 1]), [1, stride, stride])
     moved = b("SpaceToDepth", b("Reshape", x, b("Concat", [0], wide, axis=0)), blocksize=stride)
     return b("Reshape", moved, b("Concat", [0], deep, axis=0))
+
+
+def enlarge(b: Builder, x: ir.Value, scales: Sequence[float]) -> ir.Value:
+    """Each element of a map is repeated."""
+    settings = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return b("Resize", x, None, [1.0, 1.0, *map(float, scales)], **settings)
 
 
 def corners(b: Builder, centres: ir.Value, sizes: ir.Value) -> ir.Value:

@@ -1,0 +1,5 @@
+"""TensorFlow's formats, converted by tf2onnx in a child process. Only the child imports TensorFlow."""
+
+from tensorkiln.frontends.tensorflow.reader import read
+
+__all__ = ["read"]
