@@ -46,6 +46,7 @@ DEVICE = {
     "wait_for_inputs": lambda: None,
     "saturate": on_arrays(lambda x: np.clip(np.rint(np.nan_to_num(x)), -128, 127), "int8"),
     "int8_to_float": on_arrays(lambda x: x, "float32"),
+    "largest_int8": on_arrays(lambda a, b, c: np.maximum(np.maximum(a, b), c)),
     "floor_divide": on_arrays(np.floor_divide, "int32"),
     "sigmoid": on_arrays(lambda x: 1 / (1 + np.exp(-x))),
     "softplus": on_arrays(softplus),

@@ -9,7 +9,6 @@ from tensorkiln.backends.cuda.memory import Arena
 from tensorkiln.backends.cuda.program.index import Atom, Call, Dim, Expr, never_negative, product, total
 from tensorkiln.backends.cuda.program.steps import Program, Step
 from tensorkiln.backends.cuda.program.storage import MOST_ELEMENTS, Stored
-from tensorkiln.backends.cuda.tuning.race import TRITON_ARGUMENTS
 from tensorkiln.backends.cuda.tuning.selection import Choice
 from tensorkiln.engine.cuda_plan import (
     Condition,
@@ -90,7 +89,7 @@ class Assembler:
                 Launch(
                     self.kernels.setdefault(choice.kernel, len(self.kernels)),
                     self._size(choice.candidate.blocks),
-                    (*args, *[Null()] * TRITON_ARGUMENTS),
+                    (*args, *[Null()] * choice.candidate.kernel.nulls),
                     choice.candidate.tactic,
                     1 if choice.up_to is None else Formula("<=", (self._size(step.size), choice.up_to)),
                 )

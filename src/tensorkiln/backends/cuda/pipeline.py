@@ -54,11 +54,12 @@ def compile_plan(
         fuse(program)
     steps = [step for program in programs for step in program.steps]
     for step in steps:
-        fold(step)
+        fold(step, packed_maxima=card.arch >= 90)
     arenas = [_arena(program, workspace) for program in programs]
 
     with contextlib.ExitStack() as stack:
         referee = None if tune_on is None else stack.enter_context(contextlib.closing(Referee(tune_on)))
+        card = card if referee is None else dataclasses.replace(card, processors=referee.processors)
         assembler = Assembler(select(steps, dimensions.batches, card, referee, progress), dimensions, store)
 
     segments: list[GpuSegment | CpuSegment] = []

@@ -40,6 +40,23 @@ def int8_to_float(q):
 
 
 @triton.jit
+def largest_int8(a, b, c):
+    """Four at a time, from sm_90 on: the high byte of the larger of two int16 is the larger high byte."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 odd, even, x, y, z;
+        max.s16x2 odd, $1, $2; max.s16x2 odd, odd, $3;
+        shl.b32 x, $1, 8; shl.b32 y, $2, 8; shl.b32 z, $3, 8;
+        max.s16x2 even, x, y; max.s16x2 even, even, z;
+        prmt.b32 $0, even, odd, 0x7351; }""",
+        "=r,r,r,r",
+        [a, b, c],
+        tl.int8,
+        True,
+        4,
+    )
+
+
+@triton.jit
 def quick_exp2(x):
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 

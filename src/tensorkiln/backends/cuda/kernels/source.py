@@ -7,8 +7,12 @@ reach it.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
 
 from tensorkiln.backends.cuda.program.index import (
     Atom,
@@ -37,6 +41,13 @@ class KernelText:
     warps: int
     stages: int
     arch: int
+    language: Literal["triton", "c++"] = "triton"
+    shared_bytes: int = 0  # Triton works this out itself
+
+    @property
+    def nulls(self) -> int:
+        """Triton adds two pointers to scratch memory of its own, which these kernels never use."""
+        return 2 if self.language == "triton" else 0
 
 
 @dataclass(frozen=True)
@@ -162,6 +173,16 @@ class Source:
         if size != 0 or not parts:
             parts.insert(sum(_LOOP not in part.varies for part in parts), self._size(size))
         return parts
+
+    def real(self, number: float) -> Code:
+        """A float32. A scale is an argument, so that layers that differ only in scales share their kernels."""
+        if not math.isfinite(number):
+            return self.assign(f'tl.full([], float("{number}"), tl.float32)')
+        if number * 16 % 1 == 0:
+            return self.assign(f"tl.full([], {number!r}, tl.float32)")
+        bits = expr(int(np.float32(number).view(np.int32)))
+        name = Code(self._sizes.setdefault(bits, f"s{len(self._sizes)}"))
+        return self.assign("{}.to(tl.float32, bitcast=True)", name)
 
     def address(self, stored: Stored, offset: Expr, *extra: Code) -> Code:
         parts = [*extra, *self.summands(offset)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -246,10 +245,10 @@ class Tile:
             return self._load(value.args[0], value.index, self._code(value.args[1]))
         args = [self._code(arg) for arg in value.args]
         match value.op:
+            case "literal" if value.dtype.startswith("float"):
+                return self._cast(source.real(value.number), "float32", value.dtype)
             case "literal":
-                number = value.number
-                text = repr(number) if math.isfinite(number) else f'float("{float(number)}")'
-                return source.assign(f"tl.full([], {text}, {triton_type(value.dtype)})")
+                return source.assign(f"tl.full([], {int(value.number)}, {triton_type(value.dtype)})")
             case "load":
                 return self._load(value, (), None)
             case "position":
@@ -265,15 +264,16 @@ class Tile:
                 )
             case "dequantize":
                 level = self._cast(args[0], "int8", "float32")
-                return source.assign(
-                    f"({{}} - {float(value.detail.zero)}) * {float(value.detail.scale)}", level
-                )
+                zero, scale = source.real(float(value.detail.zero)), source.real(value.detail.scale)
+                return source.assign("({} - {}) * {}", level, zero, scale)
             case "quantize":
-                level = source.assign(f"libdevice.rint({{}} * {1 / float(value.detail.scale)})", *args)
-                return source.assign(f"saturate({{}} + {float(value.detail.zero)})", level)
+                zero, factor = source.real(float(value.detail.zero)), source.real(1 / value.detail.scale)
+                return source.assign("saturate(libdevice.rint({} * {}) + {})", *args, factor, zero)
             case "within":
                 mask = source.mask(self._limits(value.index))
                 return args[0] if mask is None else source.assign("tl.where({}, {}, {})", mask, *args)
+            case "max3":
+                return source.assign("largest_int8({}, {}, {})", *args)
             case "row":
                 return self._along_row(value)
         return source.assign(template(value.op, value.args[-1].dtype), *args)

@@ -10,7 +10,7 @@ from tensorkiln.backends.cuda.lowering.builder import Builder
 from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
 from tensorkiln.backends.cuda.lowering.node import RULES, Node, type_name
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, read
-from tensorkiln.backends.cuda.program.steps import Program
+from tensorkiln.backends.cuda.program.steps import Map, Program
 from tensorkiln.backends.cuda.program.storage import Stored, constant, dense
 
 _MOST_VALUES = 200
@@ -58,7 +58,8 @@ class Walker:
             if not tensor.sources:
                 self._free[value] = tensor
         for step in program.steps[steps:]:
-            step.layers = layers[:] if step is program.steps[-1] else layers[-1:]
+            prepares = isinstance(step, Map) and step is not program.steps[-1] and layers[:-1]
+            step.layers = layers[:-1] if prepares else layers[-1:] if step.macs != 0 else layers[:]
         self._unplaced.update(dict.fromkeys(results, [] if len(program.steps) > steps else layers))
         self.nodes.append(node)
 

@@ -30,13 +30,15 @@ ROUNDER = 12582912.0  # adding 1.5 × 2²³ leaves no bit for a fraction, so it 
 _FOLDS = {"add": np.add, "mul": np.multiply, "div": np.divide}
 
 
-def fold(step: Step) -> None:
-    folder = _Folder()
+def fold(step: Step, *, packed_maxima: bool) -> None:
+    """With `packed_maxima`, the GPU can compare several int8 values in one instruction."""
+    folder = _Folder(packed_maxima)
     step.stores = [dataclasses.replace(store, value=folder.fold(store.value)) for store in step.stores]
 
 
 class _Folder:
-    def __init__(self) -> None:
+    def __init__(self, packed_maxima: bool) -> None:
+        self._packed_maxima = packed_maxima
         self._tables: dict[Hashable, Stored] = {}
         self._uses: Counter[Scalar] = Counter()
 
@@ -46,6 +48,8 @@ class _Folder:
 
         def rule(old: Scalar, new: Scalar) -> Scalar:
             self._uses[new] = uses[old]
+            if self._packed_maxima and new.dtype == "int8" and new.op == "max" == new.args[0].op:
+                return apply("max3", *new.args[0].args, new.args[1])
             return self._round(new.args[0], new.detail) if new.op == "quantize" else new
 
         return rewrite(root, {}, rule)

@@ -52,7 +52,7 @@ def invert(axes: tuple[Var, ...], index: Index, element: Index) -> Inverse | Non
 def _guess(axes: tuple[Var, ...], index: Index, element: Index) -> dict[Var, Expr] | None:
     digits: dict[Atom, Expr] = {}
     for at, known in zip(map(_in_digits, index), element, strict=True):
-        rest = known - at.size_part()
+        rest = _in_digits(known) - at.size_part()
         weights = {atom: at.factor_of(atom) for atom in at.atoms() if not expr(atom).is_size}
         if not all(weight.is_size and weight.usual > 0 for weight in weights.values()):
             return None

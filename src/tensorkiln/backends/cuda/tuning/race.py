@@ -20,15 +20,13 @@ from tensorkiln.engine.errors import DeviceError, OutOfMemoryError
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda import find_device
 
-TRITON_ARGUMENTS = (
-    2  # every kernel ends with two pointers to scratch memory of Triton's, which ours never use
-)
 _SECONDS = 120
 
 
 class Referee:
     def __init__(self, index: int) -> None:
-        self.card = find_device(index).name
+        device = find_device(index)
+        self.card, self.processors = device.name, device.multiprocessors
         self._index = index
         self._worker = Worker(timing_process.__name__)
 
@@ -36,10 +34,8 @@ class Referee:
         self._worker.close()
 
     def key(self, candidates: Sequence[Candidate], dims: Mapping[str, int]) -> str:
-        sizes = [
-            (each.nbytes if isinstance(each, Stored) else each).evaluate(dims)
-            for each in candidates[0].arguments
-        ]
+        tensors = [each for each in candidates[0].arguments if isinstance(each, Stored)]
+        sizes = [[size.evaluate(dims) for size in stored.room] for stored in tensors]
         return cache.key_of(self.card, toolchain(), [candidate.kernel for candidate in candidates], sizes)
 
     def recall(self, key: str) -> dict[str, float] | None:
@@ -68,7 +64,7 @@ class Referee:
                 tensors.index(a) if isinstance(a, Stored) else (a.evaluate(dims),)
                 for a in candidate.arguments
             ]
-            trial = Trial(kernel, candidate.blocks.evaluate(dims), (*args, *[(0,)] * TRITON_ARGUMENTS))
+            trial = Trial(kernel, candidate.blocks.evaluate(dims), (*args, *[(0,)] * candidate.kernel.nulls))
             try:
                 outcome = self._worker.call(
                     self._index, None if loaded else operands, trial, seconds=_SECONDS
