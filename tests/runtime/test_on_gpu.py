@@ -10,7 +10,9 @@ import pytest
 from onnx import numpy_helper
 
 import tensorkiln as tk
-from tensorkiln.runtime.cuda import find_device
+from tensorkiln.runtime.cuda import Buffer, find_device
+from tensorkiln.runtime.cuda.foreign import from_pointer
+from tensorkiln.runtime.cuda.streams import Stream
 
 pytestmark = pytest.mark.gpu
 
@@ -180,3 +182,26 @@ print(sorted({{"torch", "triton", "onnx", "onnx_ir", "onnxruntime"}} & set(sys.m
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[]\n", "")
     right(np.load(tmp_path / "y.npy"), images(2))
+
+
+def test_a_context_of_the_callers_own_is_used(path, right):
+    from cuda.bindings import driver as cu
+
+    primary = find_device(0)
+    _, context = cu.cuCtxCreate(None, 0, cu.cuDeviceGet(0)[1])
+    try:
+        device = find_device(0)
+        assert device is not primary
+        with (
+            tk.load(path, device="cuda") as engine,
+            Buffer.holding(device, images(2)) as x,
+            Stream(device) as stream,
+        ):
+            y = engine.run(from_pointer(x.address, (2, 16, 8, 8), np.dtype("float32")), stream=stream.handle)[
+                "y"
+            ]
+            y = y.numpy()
+    finally:
+        cu.cuCtxDestroy(context)
+    right(y, images(2))
+    assert find_device(0) is primary

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from cuda.bindings import driver as cu
 
-from tensorkiln.runtime.cuda import find_device
+from tensorkiln.runtime.cuda.device import primary_device
 
 GUARD = 512
 CONTEXT = 0xC0DE
@@ -33,7 +33,7 @@ ATTRIBUTES = {
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 << 10,
 }
 KERNEL_MICROSECONDS = 10
-WITHOUT_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxP", "cuPointer")
+WITHOUT_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxP", "cuCtxGetCurrent", "cuPointer")
 RELEASES = ("Destroy", "Free", "FreeHost", "Unload", "PopCurrent")
 
 
@@ -93,14 +93,14 @@ class FakeDriver:
         self._originals = {name: getattr(cu, name) for name in dir(self) if name.startswith("cu")}
         for name in self._originals:
             setattr(cu, name, self._wrap(name))
-        find_device.cache_clear()
+        primary_device.cache_clear()
         return self
 
     def __exit__(self, kind, *_):
         gc.collect()  # no finalizer may outlive the driver that it calls
         for name, function in self._originals.items():
             setattr(cu, name, function)
-        find_device.cache_clear()
+        primary_device.cache_clear()
         for address in self.memory:
             self._check_guards(address)
         assert kind or not self.overruns, self.overruns
@@ -286,6 +286,15 @@ class FakeDriver:
 
     def cuDevicePrimaryCtxRetain(self, device):
         return cu.CUcontext(CONTEXT)
+
+    def cuDevicePrimaryCtxGetState(self, device):
+        return 0, 1
+
+    def cuCtxGetCurrent(self):
+        return cu.CUcontext(CONTEXT if self.context_depth else 0)
+
+    def cuCtxGetDevice(self):
+        return cu.CUdevice(0)
 
     def cuCtxPushCurrent(self, context):
         assert int(context) == CONTEXT

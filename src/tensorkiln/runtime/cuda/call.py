@@ -56,7 +56,7 @@ class Call:
     def start(self) -> None:
         """Puts the call after whatever makes or still uses the caller's GPU tensors."""
         for array in self._borrowed:
-            if array._device is not self._program.device and array.size:
+            if array._device.index != self._program.device.index and array.size:
                 raise InputError(
                     f"A tensor is on {array.device}, but the engine is on {self._program.device}.",
                     hint=f'Move the tensor, or load the engine with device="{array.device}".',

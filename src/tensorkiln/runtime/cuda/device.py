@@ -14,8 +14,11 @@ from tensorkiln.runtime.cuda.driver import check, cu, initialize
 class Device:
     """One GPU. Inside `with device:` its primary context, which PyTorch and CuPy use too, is current."""
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, context: Any = None) -> None:
+        """With `context`, that one stands in for the primary context. Its owner must keep it alive."""
         self.index = index
+        if context is not None:
+            self.context = context
         self._handle = check(cu.cuDeviceGet, index)
         self.name: str = check(cu.cuDeviceGetName, 256, self._handle).split(b"\0")[0].decode(errors="replace")
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
@@ -42,6 +45,10 @@ class Device:
         else:
             cu.cuCtxPopCurrent()  # a second failure must not hide the first
 
+    def is_primary(self, context: Any) -> bool:
+        active = "context" in vars(self) or check(cu.cuDevicePrimaryCtxGetState, self._handle)[1]
+        return bool(active) and int(context) == int(self.context)
+
     def attribute(self, name: str) -> int:
         """The value of CU_DEVICE_ATTRIBUTE_`name`."""
         key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -58,6 +65,8 @@ class Device:
     def release(self, destroy: Callable[..., object], *handle: object) -> None:
         """Calls `destroy` in the context. Its status is dropped: only an earlier fault can make it fail."""
         (status,) = cu.cuCtxPushCurrent(self.context)
+        if status in (cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, cu.CUresult.CUDA_ERROR_CONTEXT_IS_DESTROYED):
+            return  # the object went with its context
         destroy(*handle)
         if not status:
             cu.cuCtxPopCurrent()
@@ -107,9 +116,32 @@ def available() -> bool:
     return device_count() > 0
 
 
-@functools.cache
+def current_index() -> int | None:
+    """The GPU whose context this thread has made current, if any."""
+    return int(check(cu.cuCtxGetDevice)) if int(check(cu.cuCtxGetCurrent)) else None
+
+
 def find_device(index: int, /) -> Device:
-    """The GPU with this index, or an error that says why there is none."""
+    """The GPU with this index, or an error that says why there is none.
+
+    If this thread has made a context of its own current there, as PyCUDA does, the device uses that one:
+    no other could reach the caller's memory and streams.
+    """
+    device = primary_device(index)
+    context = check(cu.cuCtxGetCurrent)
+    if not int(context) or int(check(cu.cuCtxGetDevice)) != index or device.is_primary(context):
+        return device
+    return _in_context(index, int(context), int(check(cu.cuCtxGetId, context)))
+
+
+@functools.lru_cache(64)
+def _in_context(index: int, handle: int, identity: int) -> Device:
+    """`identity` tells apart two contexts that had the same handle in turn."""
+    return Device(index, cu.CUcontext(handle))
+
+
+@functools.cache
+def primary_device(index: int, /) -> Device:
     initialize()
     count = check(cu.cuDeviceGetCount)
     if not 0 <= index < count:

@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.engine.errors import InputError
 from tensorkiln.runtime.cuda import dlpack
 from tensorkiln.runtime.cuda.array import DeviceArray
-from tensorkiln.runtime.cuda.device import find_device
+from tensorkiln.runtime.cuda.device import find_device, primary_device
 from tensorkiln.runtime.cuda.memory import locate
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, LEGACY_STREAM, stream_handle
 
@@ -48,20 +48,24 @@ def from_pointer(
     """An array at a bare address, once the driver has confirmed that a GPU can reach all of it."""
     nbytes = math.prod(shape) * dtype.itemsize
     if not nbytes:
-        return DeviceArray(find_device(0), 0, shape, dtype, owner)
-    find_device(0)  # starts the driver, once
+        return DeviceArray(primary_device(0), 0, shape, dtype, owner)
+    primary_device(0)  # starts the driver, once
     if (found := locate(address)) is None:
         raise InputError(
             f"The address {address:#x} is not in GPU memory: it is a host pointer, or was freed.",
             hint="Copy the data to the GPU, and keep that allocation alive while it is in use.",
         )
     if found.remaining < nbytes:
-        raise InputError(
-            f"The buffer at {address:#x} holds {found.remaining:,} bytes, "
-            f"but {dtype} of shape {shape} takes {nbytes:,}.",
-            hint="Check the element type and the batch size of the data in the buffer.",
-        )
+        raise too_small(found.remaining, shape, dtype)
     return DeviceArray(find_device(found.device), address, shape, dtype, owner, stream)
+
+
+def too_small(nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> InputError:
+    needed = math.prod(shape) * dtype.itemsize
+    return InputError(
+        f"The buffer holds {nbytes:,} bytes, but {dtype} of shape {shape} takes {needed:,}.",
+        hint="Check the element type and the batch size of the data in the buffer.",
+    )
 
 
 def _from_torch(torch: Any, tensor: Any, writable: bool) -> DeviceArray:
@@ -75,7 +79,7 @@ def _from_torch(torch: Any, tensor: Any, writable: bool) -> DeviceArray:
     index = tensor.get_device()
     stream = torch.cuda.current_stream(index).cuda_stream
     dtype = _dtype(tensor.dtype)
-    return DeviceArray(find_device(index), tensor.data_ptr(), tuple(tensor.shape), dtype, tensor, stream)
+    return DeviceArray(primary_device(index), tensor.data_ptr(), tuple(tensor.shape), dtype, tensor, stream)
 
 
 def _from_interface(obj: Any, interface: dict[str, Any], writable: bool) -> DeviceArray:
@@ -112,7 +116,7 @@ def _from_dlpack(obj: Any, index: int, stream: Any, writable: bool) -> DeviceArr
     if writable and tensor.read_only:
         raise _read_only()
     return DeviceArray(
-        find_device(index), tensor.address, tensor.shape, _dtype(tensor.dtype), capsule, handle
+        primary_device(index), tensor.address, tensor.shape, _dtype(tensor.dtype), capsule, handle
     )
 
 
