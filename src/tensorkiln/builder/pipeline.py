@@ -10,7 +10,6 @@ from typing import Any
 from tensorkiln import frontends, graph, quantize
 from tensorkiln.backends.portable import unpack_graph
 from tensorkiln.builder import options, plans, precision_step, specs, verify
-from tensorkiln.builder.examples import example_from_calibration
 from tensorkiln.builder.loading import add_plan
 from tensorkiln.builder.report import with_report
 from tensorkiln.engine.atomic import require_writable
@@ -103,8 +102,7 @@ def build(
 
     with out_of_memory_as_error("The build"):
         step("Reading the model", 0, None)
-        if example_inputs is None:
-            example_inputs, calibration = example_from_calibration(model, calibration)
+        example_inputs, calibration = frontends.example_for(model, example_inputs, calibration)
         source = frontends.read_model(
             model,
             weights=weights,
