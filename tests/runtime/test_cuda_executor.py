@@ -129,7 +129,7 @@ def test_large_arrays_pass_through_a_bounded_window(driver, executor, monkeypatc
 
 
 def test_pinned_arrays_are_not_staged(driver, executor):
-    with staging._Pinned(find_device(0), 1 << 20) as pinned:
+    with staging.Pinned(find_device(0), 1 << 20) as pinned:
         x, y = view(pinned.address, (2, 1 << 15, 4), np.float32)
         x[:] = rows(len(x))
         assert executor.run({"x": x}, out={"y": y})["y"] is y

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln.cli import bench, build, compare, console, demo, doctor, export, inspect, run
+from tensorkiln.cli import bench, build, compare, compat, console, demo, doctor, export, inspect, run
 from tensorkiln.engine.errors import KilnError
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.release import RELEASE
@@ -34,6 +34,8 @@ for command in (
     demo.demo,
 ):
     app.command()(command)
+for skin in (compat.compat, compat.trtexec, compat.tao_converter):
+    app.command(context_settings=compat.PASS_THROUGH, add_help_option=skin is compat.compat)(skin)
 
 
 def _print_version(asked: bool) -> None:

@@ -24,7 +24,9 @@ def copy_workers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "tensorkiln-copy")
 
 
-class _Pinned(Resource):
+class Pinned(Resource):
+    """Host memory that the bus reaches directly."""
+
     def __init__(self, device: Device, nbytes: int) -> None:
         super().__init__(device, cu.cuMemFreeHost, cu.cuMemHostAlloc, nbytes, 0)
         self.address = int(self.handle)
@@ -43,7 +45,7 @@ class Lane:
         self._workers = workers
         self._stream = Stream(device)
         self.stream = int(self._stream.handle)
-        self._pinned: _Pinned | None = None
+        self._pinned: Pinned | None = None
         self._used = 0
         self._arrivals: list[tuple[int, int, int]] = []  # host address, pinned address, bytes
         self._arrays: list[Array] = []  # alive until their copies have ended
@@ -103,13 +105,13 @@ class Lane:
             self._used += aligned(nbytes)
             yield start, staged, nbytes
 
-    def _grown(self, nbytes: int) -> _Pinned:
+    def _grown(self, nbytes: int) -> Pinned:
         old, self._pinned = self._pinned, None
         if old and old.nbytes >= nbytes:
             return old
         if old:
             old.close()
-        return _Pinned(self._device, max(nbytes, 1 << 16))
+        return Pinned(self._device, max(nbytes, 1 << 16))
 
     def _copy(self, target: int, source: int, nbytes: int) -> Iterator[tuple[int, int]]:
         """Copies host memory, and yields the offset and size of each chunk once it is there."""

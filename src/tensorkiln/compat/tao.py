@@ -1,0 +1,153 @@
+"""tao-converter's command line, for models in ONNX."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tensorkiln.engine.atomic import atomic_write, require_writable
+from tensorkiln.engine.errors import CalibrationError, OptionError, did_you_mean
+from tensorkiln.engine.progress import KilnWarning, Progress
+
+if TYPE_CHECKING:
+    from tensorkiln.compat.tensorrt.config import IOptimizationProfile
+    from tensorkiln.compat.tensorrt.layers.base import ITensor
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "tensorkiln tao-converter", description="Builds an engine from a TAO model."
+    )
+    add = parser.add_argument
+    add("input_file", type=Path, help="the model, in ONNX")
+    add("-k", dest="key", help="not needed: encrypted models are not read")
+    add("-d", dest="dims", type=_sizes, metavar="C,H,W", help="the input's dimensions, without the batch")
+    add("-o", dest="outputs", help="the names of the outputs, with commas between")
+    add("-e", dest="engine", type=Path, default=Path("saved.engine"), help="where to save (./saved.engine)")
+    add("-t", dest="precision", type=str.lower, choices=("fp32", "fp16", "int8"), default="fp32")
+    add("-c", dest="cache", type=Path, default=Path("cal.bin"), help="the calibration cache (./cal.bin)")
+    add("-b", type=_count, metavar="N", help="not needed: the cache was calibrated already")
+    add("-m", dest="max_batch", type=_count, default=16, metavar="N", help="the largest batch (16)")
+    add("-w", type=_count, metavar="BYTES", help="not needed: our kernels take no workspace")
+    add(
+        "-i",
+        dest="order",
+        type=str.lower,
+        choices=("nchw", "nhwc", "nc"),
+        default="nchw",
+        help="the input's order",
+    )
+    add("-p", dest="profiles", type=_profile, action="append", default=[], metavar="NAME,MIN,OPT,MAX")
+    add(
+        "-s",
+        action="store_true",
+        help="not needed: the precision is always as asked, or the report says why not",
+    )
+    add("-u", dest="dla_core", type=int, default=-1, metavar="N", help="refused: DLA is not supported")
+    return parser.parse_args(arguments)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    return tuple(_count(part) for part in re.split(r"\s*[,xX×]\s*", text.strip()))
+
+
+def _profile(text: str) -> tuple[str, list[tuple[int, ...]]]:
+    name, *shapes = text.rsplit(",", 3)
+    if len(shapes) != 3:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like input,1x3x224x224,4x3x224x224,8x3x224x224")
+    return name.strip(), [_sizes(shape) for shape in shapes]
+
+
+def convert(options: argparse.Namespace, progress: Progress) -> None:
+    from tensorkiln.builder.supervision import supervised
+
+    if options.dla_core >= 0:
+        raise OptionError(
+            "-u asks for a DLA core, and DLA is not supported.", hint="Leave -u out to use the GPU."
+        )
+    require_writable(options.engine, not_over=(options.input_file, options.cache))
+    content = supervised(functools.partial(_build, options), progress)
+    with atomic_write(options.engine) as file:
+        file.write(content)
+
+
+def _build(options: argparse.Namespace, progress: Progress) -> bytes:
+    from tensorkiln.compat import tensorrt as trt
+    from tensorkiln.compat.tools import CacheCalibrator, Relay, mark_outputs
+
+    relay = Relay(progress)
+    builder = trt.Builder(relay)
+    network, config = builder.create_network(1), builder.create_builder_config()
+    relay.require(trt.OnnxParser(network, relay).parse_from_file(options.input_file))
+    if options.outputs:
+        mark_outputs(network, [name.strip() for name in options.outputs.split(",")])
+    config.add_optimization_profile(_shapes(options, network._inputs, builder.create_optimization_profile()))
+    config.progress_monitor = relay
+    if options.precision != "fp32":
+        config.set_flag(trt.BuilderFlag[options.precision.upper()])
+    quantized = any(layer.type is trt.LayerType.DEQUANTIZE for layer in network)
+    if options.precision == "int8" and not quantized:
+        if not options.cache.is_file():
+            raise CalibrationError(
+                f"INT8 needs the calibration cache {options.cache}, which does not exist.",
+                hint="Name it with -c, or calibrate on pictures with `tensorkiln build --calib`.",
+            )
+        config.int8_calibrator = CacheCalibrator(options.cache.read_bytes())
+    return bytes(relay.require(builder.build_serialized_network(network, config)))
+
+
+def _shapes(
+    options: argparse.Namespace, inputs: Sequence[ITensor], profile: IOptimizationProfile
+) -> IOptimizationProfile:
+    """-p decides an input's range. Else -d gives its dimensions, and -m the end of a dynamic batch."""
+    named = dict(options.profiles)
+    for name in named.keys() - {tensor.name for tensor in inputs}:
+        raise OptionError(
+            f"-p names {name!r}, which is not an input.", did_you_mean(name, (x.name for x in inputs))
+        )
+    for tensor in inputs:
+        shape = tuple(tensor.shape)
+        if options.dims and tensor is inputs[0] and tensor.name not in named:
+            shape = _with_dims(options, tensor)
+        if tensor.name in named:
+            spans = named[tensor.name]
+        elif -1 in shape[1:]:
+            raise OptionError(
+                f"Input {tensor.name!r} has the dynamic shape {shape}.", "Give its sizes with -d or -p."
+            )
+        elif shape[:1] == (-1,):
+            spans = [(batch, *shape[1:]) for batch in (1, options.max_batch, options.max_batch)]
+        else:
+            spans = [shape] * 3
+            if tensor is inputs[0] and len(shape) > len(options.dims or ()) and shape[0] != options.max_batch:
+                message = f"The model fixes the shape of {tensor.name!r} at {shape}, so -m has no effect."
+                warnings.warn(message, KilnWarning, stacklevel=2)
+        try:
+            profile.set_shape(tensor.name, *spans)
+        except RuntimeError as error:
+            raise OptionError(str(error), hint="Correct -p.") from error
+    return profile
+
+
+def _with_dims(options: argparse.Namespace, tensor: ITensor) -> tuple[int, ...]:
+    shape, dims = tuple(tensor.shape), options.dims
+    orders = [(*dims[1:], dims[0]), dims] if options.order == "nhwc" else [dims]
+    for order in orders:
+        whole = (*shape[: len(shape) - len(order)], *order)
+        if 0 <= len(shape) - len(order) <= 1 and all(a in (-1, b) for a, b in zip(shape, whole, strict=True)):
+            return whole
+    raise OptionError(
+        f"-d is {dims}, but input {tensor.name!r} has the shape {shape}.",
+        hint="Give the sizes that the model was exported with, and check -i.",
+    )

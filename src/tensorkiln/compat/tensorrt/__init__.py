@@ -1,0 +1,75 @@
+"""TensorRT's Python interface, on tensorkiln: `import tensorkiln.compat.tensorrt as trt`.
+
+The calls of generations 7, 8, 10 and 11 are all present. `__version__` decides only what scripts that test it
+will call, and the few things whose meaning changed, such as the numbers of flags. `use_version` sets it.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+__version__ = "10.16.0"
+
+# Each module is imported at first use, so that a script which only runs an engine never loads the builder.
+_CONTENTS = {
+    "generation": "use_version",
+    "enums": """ActivationType BuilderFlag CalibrationAlgoType CumulativeOperation DataType DeviceType
+        ElementWiseOperation EngineCapability ErrorCode ExecutionContextAllocationStrategy FillOperation
+        GatherMode HardwareCompatibilityLevel InterpolationMode LayerInformationFormat LayerType
+        MatrixOperation MemoryPoolType NetworkDefinitionCreationFlag OnnxParserFlag PaddingMode
+        PluginFieldType PoolingType PreviewFeature ProfilingVerbosity QuantizationFlag ReduceOperation
+        ResizeCoordinateTransformation ResizeMode ResizeRoundMode ResizeSelector RuntimePlatform SampleMode
+        ScaleMode ScatterMode SliceMode TacticSource TensorFormat TensorIOMode TensorLocation
+        TilingOptimizationLevel TopKOperation UnaryOperation WeightsRole""",
+    "values": "Dims Dims2 Dims3 Dims4 DimsCHW DimsHW DimsNCHW IHostMemory Permutation Weights nptype volume",
+    "logger": "ILogger Logger",
+    "callbacks": """IAlgorithmSelector IDebugListener IErrorRecorder IGpuAllocator IOutputAllocator IProfiler
+        IProgressMonitor IStreamReader IStreamReaderV2 Profiler""",
+    "calibrators": """IInt8Calibrator IInt8EntropyCalibrator IInt8EntropyCalibrator2 IInt8LegacyCalibrator
+        IInt8MinMaxCalibrator""",
+    "plugins": """IPluginCreator IPluginRegistry IPluginV2 PluginField PluginFieldCollection
+        get_plugin_registry init_libnvinfer_plugins""",
+    "runtime": "Runtime",
+    "engine": "ICudaEngine",
+    "context": "IExecutionContext",
+    "inspector": "EngineInspector",
+    "config": "IBuilderConfig IOptimizationProfile ITimingCache",
+    "builder": "Builder",
+    "network": "INetworkDefinition",
+    "parsers": "CaffeParser IBlobNameToTensor OnnxParser ParserError UffParser shutdown_protobuf_library",
+    "refit": "OnnxParserRefitter Refitter",
+    "layers.base": "ILayer ITensor",
+    "layers.windows": "IConvolutionLayer IDeconvolutionLayer ILRNLayer IPoolingLayer",
+    "layers.arithmetic": """IActivationLayer ICumulativeLayer IDequantizeLayer IEinsumLayer IElementWiseLayer
+        IFullyConnectedLayer IMatrixMultiplyLayer INormalizationLayer IParametricReLULayer IQuantizeLayer
+        IReduceLayer IScaleLayer ISelectLayer ISoftMaxLayer ITopKLayer IUnaryLayer""",
+    "layers.moves": """IConcatenationLayer IGatherLayer IGridSampleLayer IPaddingLayer IResizeLayer
+        IScatterLayer IShuffleLayer ISliceLayer ISqueezeLayer IUnsqueezeLayer""",
+    "layers.sources": """ICastLayer IConstantLayer IFillLayer IIdentityLayer INonZeroLayer IOneHotLayer
+        IPluginV2Layer IShapeLayer""",
+}
+_HOMES = {name: module for module, names in _CONTENTS.items() for name in names.split()}
+_DATA_TYPES = {
+    "float32": "FLOAT",
+    "float16": "HALF",
+    "bfloat16": "BF16",
+    **{name: name.upper() for name in ("int8", "uint8", "int32", "int64", "bool", "fp8", "int4")},
+}
+
+__all__ = [*_HOMES, *_DATA_TYPES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _DATA_TYPES:
+        return __getattr__("DataType")[_DATA_TYPES[name]]
+    if name == "tensorrt":  # older scripts name the inner module, as in `trt.tensorrt.Builder`
+        return importlib.import_module(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"tensorkiln's TensorRT interface has no {name!r}.")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

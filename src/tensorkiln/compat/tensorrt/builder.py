@@ -1,0 +1,243 @@
+"""The builder: a network and a configuration become the arguments of `tensorkiln.build`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import tensorkiln as tk
+from tensorkiln.compat.memory import device_memory
+from tensorkiln.compat.tensorrt import enums, refit
+from tensorkiln.compat.tensorrt.calibrators import Calibration
+from tensorkiln.compat.tensorrt.compose import Composition, compose
+from tensorkiln.compat.tensorrt.config import IBuilderConfig, IOptimizationProfile
+from tensorkiln.compat.tensorrt.engine import ICudaEngine
+from tensorkiln.compat.tensorrt.enums import BuilderFlag
+from tensorkiln.compat.tensorrt.generation import release_number
+from tensorkiln.compat.tensorrt.logger import ILogger, Logged, fails_with
+from tensorkiln.compat.tensorrt.monitor import Monitor
+from tensorkiln.compat.tensorrt.network import INetworkDefinition, Network
+from tensorkiln.compat.tensorrt.notes import Notes
+from tensorkiln.compat.tensorrt.refusals import check_request
+from tensorkiln.compat.tensorrt.values import IHostMemory, as_dims, nptype
+from tensorkiln.engine.errors import CalibrationError, OptionError, did_you_mean
+from tensorkiln.engine.schema import ShapeRange
+from tensorkiln.quantize.prequantized import is_quantized
+from tensorkiln.quantize.tables import format_cache
+from tensorkiln.runtime.engine import Engine
+
+_OLD_SWITCHES = {
+    "fp16_mode": BuilderFlag.FP16,
+    "half2_mode": BuilderFlag.FP16,
+    "int8_mode": BuilderFlag.INT8,
+    "strict_type_constraints": BuilderFlag.STRICT_TYPES,
+    "refittable": BuilderFlag.REFIT,
+}
+_REFIT = {BuilderFlag.REFIT, BuilderFlag.REFIT_IDENTICAL, BuilderFlag.REFIT_INDIVIDUAL}
+
+
+class Builder(Logged):
+    """The attributes from `max_batch_size` on are generation 7's way to configure a build."""
+
+    platform_has_fast_fp16 = platform_has_fast_int8 = platform_has_tf32 = True
+    num_DLA_cores = max_DLA_batch_size = 0
+
+    def __init__(self, logger: ILogger) -> None:
+        super().__init__(logger)
+        self.max_threads = 1
+        self.gpu_allocator: Any = None
+        self.error_recorder: Any = None
+        self.max_workspace_size = 0
+        self.int8_calibrator: Any = None
+        self.fp16_mode = self.half2_mode = self.int8_mode = False
+        self.strict_type_constraints = self.refittable = self.debug_sync = False
+        self.min_find_iterations = self.average_find_iterations = 1
+        self._max_batch_size: int | None = None
+
+    @property
+    def max_batch_size(self) -> int:
+        return self._max_batch_size or 1
+
+    @max_batch_size.setter
+    def max_batch_size(self, size: int) -> None:
+        if size < 1:
+            raise ValueError(f"max_batch_size must be 1 or more, not {size}.")
+        self._max_batch_size = int(size)
+
+    def reset(self) -> None:
+        Builder.__init__(self, self.logger)
+
+    def create_network(self, flags: int = 0) -> INetworkDefinition:
+        return INetworkDefinition(self.logger, int(flags))
+
+    def create_builder_config(self) -> IBuilderConfig:
+        return IBuilderConfig(self.logger)
+
+    def create_optimization_profile(self) -> IOptimizationProfile:
+        return IOptimizationProfile()
+
+    def build_cuda_engine(self, network: Network) -> ICudaEngine | None:
+        return self.build_engine(network, self.create_builder_config())
+
+    @fails_with(None)
+    def build_engine(self, network: Network, config: IBuilderConfig) -> ICudaEngine:
+        return ICudaEngine(self.logger, self._build(network, config))
+
+    build_engine_with_config = build_engine
+
+    @fails_with(None)
+    def build_serialized_network(self, network: Network, config: IBuilderConfig) -> IHostMemory:
+        with self._build(network, config) as engine:
+            return IHostMemory(engine.to_bytes())
+
+    @fails_with(False)
+    def is_network_supported(self, network: Network, config: IBuilderConfig) -> bool:
+        check_request(self, network, config, self._flags(config))
+        compose(network)
+        return True
+
+    def _flags(self, config: IBuilderConfig) -> set[BuilderFlag]:
+        return config._flags | {flag for name, flag in _OLD_SWITCHES.items() if getattr(self, name)}
+
+    def _build(self, network: Network, config: IBuilderConfig) -> Engine:
+        if not isinstance(network, Network) or not isinstance(config, IBuilderConfig):
+            raise TypeError("A build takes a network and a builder config.")
+        if self._max_batch_size is not None and not config._profiles:
+            network._set_implicit(True)
+        flags = self._flags(config)
+        check_request(self, network, config, flags)
+        profiles = self._profiles(network, config)
+        network._quantizing = BuilderFlag.INT8 in flags
+        with self._logging_warnings(), Monitor(self, config.progress_monitor) as progress:
+            composition = compose(network)
+            options: dict[str, Any] = {
+                "shapes": _covering(profiles),
+                "device": device_memory().device,
+                "targets": _targets(config),
+                "tune": config.builder_optimization_level > 0,
+                "progress": progress,
+            }
+            if is_quantized(composition.model):
+                engine = tk.build(composition.model, **options)
+            elif network._quantizing:
+                engine = self._build_int8(network, config, composition, profiles[0], options)
+            else:
+                half = BuilderFlag.FP16 in flags or (network._strongly_typed and _has_half(composition))
+                engine = tk.build(composition.model, precision="fp16" if half else "fp32", **options)
+        Notes(
+            network.name,
+            self.max_batch_size * network._batch_axes,
+            profiles,
+            config.profiling_verbosity.name,
+            refit.record(composition) if flags & _REFIT else None,
+        ).store(engine)
+        return engine
+
+    def _profiles(self, network: Network, config: IBuilderConfig) -> list[dict[str, ShapeRange]]:
+        """For each profile, the range of every input, with the batch axis even where it is implicit."""
+        if not network._batch_axes:
+            return [_ranges(network, profile) for profile in config._profiles or [IOptimizationProfile()]]
+        ranges = _ranges(network, IOptimizationProfile())
+        sizes = (1, self.max_batch_size, self.max_batch_size)
+        return [{name: ShapeRange(*((size, *span.opt) for size in sizes)) for name, span in ranges.items()}]
+
+    def _build_int8(
+        self,
+        network: Network,
+        config: IBuilderConfig,
+        composition: Composition,
+        profile: Mapping[str, ShapeRange],
+        options: dict[str, Any],
+    ) -> Engine:
+        """A cache replaces the data, as in TensorRT. One that does not fit gives way to the data."""
+        options = options | {"precision": "int8", "ranges": composition.ranges}
+        calibrator = config.int8_calibrator if config.int8_calibrator is not None else self.int8_calibrator
+        if calibrator is None:
+            if not composition.ranges:
+                raise CalibrationError(
+                    "INT8 needs a calibrator, dynamic ranges, or a model with Q/DQ nodes.",
+                    hint="Set config.int8_calibrator, or build in FP16, which needs no data.",
+                )
+            return tk.build(composition.model, **options)
+        calibration, unfit = Calibration(calibrator, device_memory()), None
+        if cache := calibration.read_cache():
+            try:
+                engine = tk.build(composition.model, cache=cache, **options)
+            except CalibrationError as error:
+                self._warn(f"The calibration cache is not used. {error.message}")
+                unfit = error
+            else:
+                counts = engine.report["calibration"]["coverage"]
+                self._warn(
+                    f"The calibration cache is used in place of the calibrator's data. Its "
+                    f"{counts['entries']} entries cover {counts['found']} of the {counts['needed']} tensors "
+                    "that INT8 needs."
+                )
+                return engine
+
+        if config._calibration_profile is not None and not network._batch_axes:
+            profile = _ranges(network, config._calibration_profile)
+        rows = [calibration.batch_size()] if network._batch_axes else []
+        inputs = {
+            tensor.name: ((*rows, *profile[tensor.name].opt[len(rows) :]), np.dtype(nptype(tensor.dtype)))
+            for tensor in network._inputs
+        }
+        method, header = calibration.algorithm()
+        engine = tk.build(
+            composition.model, calibration=calibration.batches(inputs, unfit), method=method, **options
+        )
+        if ranges := (engine.report["calibration"] or {}).get("ranges"):
+            body = format_cache(ranges, method).partition(b"\n")[2]
+            calibration.write_cache(f"TRT-{release_number()}-{header}\n".encode() + body)
+        return engine
+
+
+def _ranges(network: Network, profile: IOptimizationProfile) -> dict[str, ShapeRange]:
+    inputs = {tensor.name: as_dims(tensor._dims) for tensor in network._inputs}
+    for name in profile._ranges.keys() - inputs.keys():
+        raise OptionError(f"A profile names {name!r}, which is not an input.", did_you_mean(name, inputs))
+    ranges = {}
+    for name, shape in inputs.items():
+        if -1 in shape and name not in profile._ranges:
+            raise OptionError(
+                f"Input {name!r} has the dynamic shape {shape}, and no optimization profile gives its range.",
+                hint="Call profile.set_shape(name, min, opt, max), and add the profile to the config.",
+            )
+        span = ranges[name] = profile._ranges.get(name) or ShapeRange(*[tuple(shape)] * 3)
+        sizes = zip(shape, span.min, span.max, strict=False)
+        if len(shape) != len(span.min) or any(
+            size != -1 and not size == low == high for size, low, high in sizes
+        ):
+            raise OptionError(
+                f"Input {name!r} has the shape {shape}, but its profile runs from {span.min} to {span.max}.",
+                hint="Only a dimension of -1 can vary. To make one so, set network.get_input(i).shape.",
+            )
+    return ranges
+
+
+def _covering(profiles: Sequence[Mapping[str, ShapeRange]]) -> dict[str, ShapeRange]:
+    """One range for each input that holds all its profiles, tuned for the first."""
+    return {
+        name: ShapeRange(
+            tuple(map(min, zip(*(profile[name].min for profile in profiles), strict=True))),
+            first.opt,
+            tuple(map(max, zip(*(profile[name].max for profile in profiles), strict=True))),
+        )
+        for name, first in profiles[0].items()
+    }
+
+
+def _targets(config: IBuilderConfig) -> list[str]:
+    if config.hardware_compatibility_level is not enums.HardwareCompatibilityLevel.AMPERE_PLUS:
+        return list(config._targets)
+    from tensorkiln.backends.cuda import TARGETS
+
+    return [target for target in TARGETS if int(target.removeprefix("sm_")) >= 80]
+
+
+def _has_half(composition: Composition) -> bool:
+    main = composition.model.graph
+    values = (*main.inputs, *main.initializers.values(), *(value for node in main for value in node.outputs))
+    return any(value.dtype is not None and value.dtype.name == "FLOAT16" for value in values)

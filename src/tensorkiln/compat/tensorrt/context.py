@@ -1,0 +1,271 @@
+"""Running an engine on the script's pointers and stream."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorkiln.compat.memory import GpuMemory, address_of
+from tensorkiln.compat.tensorrt.logger import Logged, fails_with
+from tensorkiln.compat.tensorrt.shapes import Shapes
+from tensorkiln.compat.tensorrt.values import Dims, as_dims
+from tensorkiln.engine.errors import InputError, OptionError, did_you_mean
+from tensorkiln.runtime.cuda.driver import check, cu
+from tensorkiln.runtime.cuda.streams import stream_handle as handle_of
+from tensorkiln.runtime.timing import profile_engine
+
+if TYPE_CHECKING:
+    from tensorkiln.compat.tensorrt.engine import ICudaEngine
+
+_ALIGNMENT = 256
+
+
+class IExecutionContext(Logged):
+    """Holds shapes and addresses. Every pointer is checked against its allocation before each run."""
+
+    all_shape_inputs_specified = True
+
+    def __init__(self, engine: ICudaEngine) -> None:
+        super().__init__(engine.logger)
+        self.engine = engine
+        self.name = ""
+        self.profiler: Any = None
+        self.enqueue_emits_profile = True
+        self.debug_sync = False
+        self.device_memory: Any = None
+        self._profile = 0
+        self._shapes = {name: tuple(as_dims(spec.shape)) for name, spec in engine._inputs.items()}
+        self._seen: dict[str, tuple[int, ...]] = {}  # the last run's shapes of outputs sized by their data
+        self._addresses: dict[str, Any] = {}
+        self._allocators: dict[str, Any] = {}
+        self._consumed: Any = None
+        self._last_feeds: dict[str, Any] = {}
+
+    @property
+    def active_optimization_profile(self) -> int:
+        return self._profile
+
+    @active_optimization_profile.setter
+    def active_optimization_profile(self, index: int) -> None:
+        self.set_optimization_profile_async(index, 0)
+
+    @fails_with(False)
+    def set_optimization_profile_async(self, profile_index: int, stream_handle: int) -> bool:
+        if not 0 <= profile_index < (count := self.engine.num_optimization_profiles):
+            raise OptionError(f"There is no profile {profile_index}.", f"The engine has {count}.")
+        self._profile = profile_index
+        return True
+
+    def update_device_memory_size_for_shapes(self) -> int:
+        return 0
+
+    def set_device_memory(self, memory: int, size: int) -> None:
+        """The engine needs none."""
+
+    # Shapes.
+
+    @fails_with(False)
+    def set_input_shape(self, name: str, shape: Sequence[int]) -> bool:
+        if name not in self._shapes:
+            raise InputError(f"{name!r} is not an input.", did_you_mean(str(name), self._shapes))
+        batch = self._shapes[name][: self.engine._batch_axes]
+        self._check_range(name, tuple(Dims(shape)))
+        self._shapes[name] = (*batch, *Dims(shape))
+        self._seen.clear()
+        return True
+
+    def set_binding_shape(self, binding: int, shape: Sequence[int]) -> bool:
+        return self.set_input_shape(self.engine._bound(binding), shape)
+
+    def get_tensor_shape(self, name: str) -> Dims:
+        """An output's shape for the inputs' shapes. A size that depends on the data is -1 until a run."""
+        known = self._shapes.get(name, self._seen.get(name))
+        if known is None and name in self.engine._specs and not self.infer_shapes():
+            known = self._output_shape(name, self._with_batch(self.engine.max_batch_size))
+        return self.engine.get_tensor_shape(name) if known is None else Dims(known[self.engine._batch_axes :])
+
+    def get_binding_shape(self, binding: int) -> Dims:
+        return self.get_tensor_shape(self.engine._bound(binding))
+
+    def get_tensor_strides(self, name: str) -> Dims:
+        shape = self.get_tensor_shape(name)
+        return Dims(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+    def get_strides(self, binding: int) -> Dims:
+        return self.get_tensor_strides(self.engine._bound(binding))
+
+    def infer_shapes(self) -> list[str]:
+        """The inputs whose shapes are still to be set."""
+        return [name for name, shape in self._shapes.items() if -1 in shape[self.engine._batch_axes :]]
+
+    @property
+    def all_binding_shapes_specified(self) -> bool:
+        return not self.infer_shapes()
+
+    def get_max_output_size(self, name: str) -> int:
+        """In bytes; -1 for an output whose size depends on the data, which needs an output allocator."""
+        shape = self.get_tensor_shape(name)
+        return -1 if -1 in shape else int(math.prod(shape) * self.engine.get_tensor_dtype(name).itemsize)
+
+    @fails_with(None)
+    def _output_shape(self, name: str, inputs: Shapes) -> tuple[int, ...]:
+        return self.engine._shapes_for(tuple(inputs.values()))[name]
+
+    def _with_batch(self, batch: int) -> Shapes:
+        if not self.engine._batch_axes:
+            return self._shapes
+        return {name: (batch, *shape[1:]) for name, shape in self._shapes.items()}
+
+    def _check_range(self, name: str, shape: tuple[int, ...]) -> None:
+        low, _, high = self.engine.get_tensor_profile_shape(name, self._profile)
+        sizes = zip(low, shape, high, strict=False)
+        if len(shape) != len(low) or not all(max(a, 0) <= b and (b <= c or c < 0) for a, b, c in sizes):
+            allowed = low if low == high else f"{low} to {high}"
+            raise InputError(
+                f"Input {name!r} cannot have the shape {shape}: profile {self._profile} takes {allowed}.",
+                hint="Set a shape in that range, or build the engine with a wider one.",
+            )
+
+    # Addresses.
+
+    def set_tensor_address(self, name: str, memory: Any) -> bool:
+        if self.engine._spec(name) is None:
+            return False
+        self._addresses[name] = memory
+        return True
+
+    def get_tensor_address(self, name: str) -> int:
+        given = self._addresses.get(name, 0)
+        if isinstance(given, np.ndarray):
+            return int(given.ctypes.data)
+        return int(given.data_ptr()) if hasattr(given, "data_ptr") else address_of(given)
+
+    def set_output_allocator(self, name: str, output_allocator: Any) -> bool:
+        if self.engine._spec(name) is None:
+            return False
+        self._allocators[name] = output_allocator
+        return True
+
+    def get_output_allocator(self, name: str) -> Any:
+        return self._allocators.get(name)
+
+    def set_input_consumed_event(self, event: Any) -> bool:
+        self._consumed = event
+        return True
+
+    # Running.
+
+    def execute(self, batch_size: int = 1, bindings: Sequence[Any] = ()) -> bool:
+        return self._execute(batch_size, bindings, None, None)
+
+    def execute_v2(self, bindings: Sequence[Any]) -> bool:
+        return self._execute(1, bindings, None, None)
+
+    def execute_async(
+        self,
+        batch_size: int = 1,
+        bindings: Sequence[Any] = (),
+        stream_handle: Any = 0,
+        input_consumed: Any = None,
+    ) -> bool:
+        return self._execute(batch_size, bindings, stream_handle or 0, input_consumed)
+
+    def execute_async_v2(
+        self, bindings: Sequence[Any], stream_handle: Any, input_consumed: Any = None
+    ) -> bool:
+        return self._execute(1, bindings, stream_handle or 0, input_consumed)
+
+    def execute_async_v3(self, stream_handle: Any) -> bool:
+        return self._execute(1, None, stream_handle or 0, self._consumed)
+
+    @fails_with(False)
+    def report_to_profiler(self) -> bool:
+        """Times the last run's kernels, by running them again one at a time."""
+        if self.profiler is None or not self._last_feeds:
+            raise OptionError("There is no profile to report.", "Set context.profiler, and run the engine.")
+        for row in profile_engine(self.engine.kiln, self._last_feeds):
+            self.profiler.report_layer_time(" + ".join(row.layers) or row.kernel, row.microseconds / 1000)
+        return True
+
+    @fails_with(False)
+    def _execute(self, batch: int, bindings: Sequence[Any] | None, stream: Any, consumed: Any) -> bool:
+        """Waits for the result when `stream` is None."""
+        engine, memory = self.engine, self.engine._memory
+        handle = handle_of(stream or 0) if memory.on_gpu else None
+        addresses = self._addresses if bindings is None else self._by_name(bindings)
+        inputs = self._input_shapes(batch)
+        feeds = {name: self._tensor(name, addresses.get(name), shape) for name, shape in inputs.items()}
+        shapes = {
+            name: shape
+            for name, shape in engine._shapes_for(tuple(inputs.values())).items()
+            if name not in feeds
+        }
+        out = {
+            name: self._room(name, shape, addresses, handle)
+            for name, shape in shapes.items()
+            if -1 not in shape
+        }
+        results = engine.kiln.run(feeds, stream=handle, out=out)
+        for name in shapes.keys() - out.keys():
+            self._seen[name] = results[name].shape
+            self._copy(self._room(name, results[name].shape, addresses, handle), results[name], handle)
+        if isinstance(memory, GpuMemory) and (stream is None or consumed):
+            with memory.gpu:
+                if consumed:
+                    check(cu.cuEventRecord, address_of(getattr(consumed, "handle", consumed)), handle)
+                if stream is None:
+                    check(cu.cuStreamSynchronize, handle)
+        self._last_feeds = feeds if self.profiler is not None else {}
+        return self.profiler is None or not self.enqueue_emits_profile or self.report_to_profiler()
+
+    def _by_name(self, bindings: Sequence[Any]) -> Mapping[str, Any]:
+        names = self.engine._names
+        if len(bindings) > len(names):  # a set for each profile
+            bindings = bindings[self._profile * len(names) :]
+        return dict(zip(names, bindings, strict=False))
+
+    def _input_shapes(self, batch: int) -> Shapes:
+        if missing := self.infer_shapes():
+            raise InputError(f"The shape of input {missing[0]!r} is not set.", "Call set_input_shape first.")
+        if self.engine._batch_axes and not 1 <= batch <= self.engine.max_batch_size:
+            raise InputError(
+                f"The batch size is {batch}, but the engine takes 1 to {self.engine.max_batch_size}.",
+                hint="Run smaller batches, or build with a larger max_batch_size.",
+            )
+        if self.engine.num_optimization_profiles > 1:
+            for name, shape in self._shapes.items():
+                self._check_range(name, shape)
+        return self._with_batch(batch)
+
+    def _tensor(self, name: str, address: Any, shape: tuple[int, ...]) -> Any:
+        if address is None and 0 not in shape:
+            raise InputError(f"{name!r} has no address.", "Call set_tensor_address, or pass every binding.")
+        dtype = np.dtype(self.engine._specs[name].dtype)
+        return self.engine._memory.tensor(0 if address is None else address, shape, dtype, f"Tensor {name!r}")
+
+    def _room(
+        self, name: str, shape: tuple[int, ...], addresses: Mapping[str, Any], stream: int | None
+    ) -> Any:
+        address, allocator = addresses.get(name), self._allocators.get(name)
+        if allocator is not None:
+            nbytes = int(math.prod(shape) * self.engine._types[name].itemsize)
+            request = (name, self.get_tensor_address(name), max(nbytes, 1), _ALIGNMENT)
+            if hasattr(allocator, "reallocate_output_async"):
+                address = allocator.reallocate_output_async(*request, stream or 0)
+            else:
+                address = allocator.reallocate_output(*request)
+            allocator.notify_shape(name, Dims(shape[self.engine._batch_axes :]))
+        return self._tensor(name, address, shape)
+
+    def _copy(self, target: Any, source: Any, stream: int | None) -> None:
+        memory = self.engine._memory
+        if isinstance(target, np.ndarray):
+            target[...] = np.asarray(source)
+        elif isinstance(source, np.ndarray):
+            memory.write(target.address, source)
+        elif isinstance(memory, GpuMemory) and source.nbytes:
+            with memory.gpu:
+                check(cu.cuMemcpyDtoDAsync, target.address, source.address, source.nbytes, stream)

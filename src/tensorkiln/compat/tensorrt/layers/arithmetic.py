@@ -1,0 +1,307 @@
+"""Layers that compute new values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln import graph
+from tensorkiln.compat.tensorrt import enums
+from tensorkiln.compat.tensorrt.enums import DataType, LayerType, MatrixOperation, ScaleMode, WeightsRole
+from tensorkiln.compat.tensorrt.layers.base import ILayer, Writer
+from tensorkiln.engine.weights import Array
+
+# The operator of each activation, and its names for alpha and beta with their defaults.
+_ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
+    "RELU": ("Relu", {}),
+    "SIGMOID": ("Sigmoid", {}),
+    "TANH": ("Tanh", {}),
+    "SOFTSIGN": ("Softsign", {}),
+    "LEAKY_RELU": ("LeakyRelu", {"alpha": 0.01}),
+    "ELU": ("Elu", {"alpha": 1.0}),
+    "THRESHOLDED_RELU": ("ThresholdedRelu", {"alpha": 1.0}),
+    "SELU": ("Selu", {"alpha": 1.6732632, "gamma": 1.050701}),
+    "HARD_SIGMOID": ("HardSigmoid", {"alpha": 0.2, "beta": 0.5}),
+}
+_BINARY = {"SUM": "Add", "PROD": "Mul", "FLOOR_DIV": "Div"}
+_UNARY = {"RECIP": "Reciprocal", "ISINF": "IsInf", "ISNAN": "IsNaN"}
+
+
+@dataclass(eq=False)
+class IActivationLayer(ILayer):
+    _TYPE, _KIND = LayerType.ACTIVATION, "Activation"
+
+    _operation: enums.ActivationType
+    alpha: float | None = None
+    beta: float | None = None
+
+    def _emit(self, b: Writer, x: ir.Value, *_: Any) -> ir.Value:
+        kind = self._operation.name
+        if kind in _ACTIVATIONS:
+            op, defaults = _ACTIVATIONS[kind]
+            pairs = zip(defaults.items(), (self.alpha, self.beta), strict=False)
+            return b(
+                op, x, **{key: float(usual if given is None else given) for (key, usual), given in pairs}
+            )
+        if kind == "CLIP":
+            return b(
+                "Clip", x, *(None if end is None else b.number(end, x) for end in (self.alpha, self.beta))
+            )
+        if kind.startswith("GELU"):
+            return b("Gelu", x, approximate="tanh" if kind == "GELU_TANH" else "none")
+
+        def times(value: ir.Value, factor: float | None) -> ir.Value:
+            return value if factor is None or factor == 1 else b("Mul", value, b.number(factor, x))
+
+        return times(b("Softplus" if kind == "SOFTPLUS" else "Tanh", times(x, self.beta)), self.alpha)
+
+
+@dataclass(eq=False)
+class IElementWiseLayer(ILayer):
+    _TYPE, _KIND = LayerType.ELEMENTWISE, "ElementWise"
+
+    op: enums.ElementWiseOperation
+
+    def _emit(self, b: Writer, *inputs: Any) -> ir.Value:
+        x, y = b.alike(*inputs)
+        if self.op is enums.ElementWiseOperation.FLOOR_DIV:
+            if x.dtype is not None and x.dtype.is_floating_point():
+                return b("Floor", b("Div", x, y))
+            x = b("Sub", x, b("Mod", x, y))
+        return b(_BINARY.get(self.op.name, self.op.name.capitalize()), x, y)
+
+
+@dataclass(eq=False)
+class IUnaryLayer(ILayer):
+    _TYPE, _KIND = LayerType.UNARY, "Unary"
+
+    op: enums.UnaryOperation
+
+    def _emit(self, b: Writer, x: ir.Value, *_: Any) -> ir.Value:
+        return b(_UNARY.get(self.op.name, self.op.name.capitalize()), x)
+
+
+@dataclass(eq=False)
+class IScaleLayer(ILayer):
+    """(x × scale + shift) ^ power."""
+
+    _TYPE, _KIND = LayerType.SCALE, "Scale"
+
+    mode: ScaleMode
+    shift: Array
+    scale: Array
+    power: Array
+    channel_axis: int | None = None
+
+    def _emit(self, b: Writer, x: ir.Value, *_: Any) -> ir.Value:
+        rank = len(b.shape(x))
+        axis = b.channel_axis(x) if self.channel_axis is None else b.axis(self.channel_axis) % rank
+        shape: Sequence[int] = ()
+        if self.mode is ScaleMode.CHANNEL:
+            shape = (b.size(x, axis), *[1] * (rank - axis - 1))
+        elif self.mode is ScaleMode.ELEMENTWISE:
+            shape = [b.size(x, later) for later in range(axis, rank)]
+        if self.scale.size:
+            x = b("Mul", x, b.weight(WeightsRole.SCALE, self.scale, shape, x))
+        if self.shift.size:
+            x = b("Add", x, b.weight(WeightsRole.SHIFT, self.shift, shape, x))
+        if (self.power != 1).any():
+            x = b("Pow", x, b.weight(WeightsRole.ANY, self.power, shape, x))
+        return x
+
+
+@dataclass(eq=False)
+class IParametricReLULayer(ILayer):
+    _TYPE, _KIND = LayerType.PARAMETRIC_RELU, "ParametricReLU"
+
+    def _emit(self, b: Writer, *inputs: Any) -> ir.Value:
+        return b("PRelu", *b.alike(*inputs))
+
+
+@dataclass(eq=False)
+class ISelectLayer(ILayer):
+    _TYPE, _KIND = LayerType.SELECT, "Select"
+
+    def _emit(self, b: Writer, condition: ir.Value, *choices: Any) -> ir.Value:
+        return b("Where", condition, *b.alike(*choices))
+
+
+@dataclass(eq=False)
+class IFullyConnectedLayer(ILayer):
+    """Flattens the last three dimensions, and gives (outputs, 1, 1) in their place."""
+
+    _TYPE, _KIND = LayerType.FULLY_CONNECTED, "Fully Connected"
+
+    num_output_channels: int
+    kernel: Array
+    bias: Array
+
+    def _emit(self, b: Writer, x: ir.Value, kernel: Any = None, *_: Any) -> ir.Value:
+        outer, count = len(b.shape(x)) - 3, self.num_output_channels
+        if outer < 1:
+            raise b.wrong("the input needs three dimensions beside the batch.")
+        inner = math.prod(b.size(x, axis) for axis in range(outer, outer + 3))
+        if kernel is None:
+            kernel = b.weight(WeightsRole.KERNEL, self.kernel, (count, inner), x)
+        bias = b.weight(WeightsRole.BIAS, self.bias, (count,), x) if self.bias.size else None
+        rows = b("Reshape", x, [*[0] * outer, inner])
+        if outer == 1:
+            y = b("Gemm", rows, kernel, bias, transB=1)
+        else:
+            y = b("MatMul", rows, b("Transpose", kernel))
+            y = y if bias is None else b("Add", y, bias)
+        return b("Unsqueeze", y, [outer + 1, outer + 2])
+
+
+@dataclass(eq=False)
+class IMatrixMultiplyLayer(ILayer):
+    _TYPE, _KIND = LayerType.MATRIX_MULTIPLY, "Matrix Multiply"
+
+    op0: MatrixOperation
+    op1: MatrixOperation
+
+    def _emit(self, b: Writer, *inputs: Any) -> ir.Value:
+        operands, added = [], []
+        for x, op, axis in zip(inputs, (self.op0, self.op1), (-2, -1), strict=True):
+            rank = len(b.shape(x))
+            if op is MatrixOperation.VECTOR:
+                x = b("Unsqueeze", x, [axis])
+                added.append(axis)
+            elif op is MatrixOperation.TRANSPOSE:
+                x = b("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
+            operands.append(x)
+        y = b("MatMul", *b.alike(*operands))
+        return b("Squeeze", y, added) if added else y
+
+
+@dataclass(eq=False)
+class IEinsumLayer(ILayer):
+    _TYPE, _KIND = LayerType.EINSUM, "Einsum"
+
+    equation: str
+
+    def _emit(self, b: Writer, *inputs: Any) -> ir.Value:
+        b.explicit_only("einsum")
+        return b("Einsum", *inputs, equation=self.equation)
+
+
+@dataclass(eq=False)
+class IReduceLayer(ILayer):
+    _TYPE, _KIND = LayerType.REDUCE, "Reduce"
+
+    op: enums.ReduceOperation
+    axes: int
+    keep_dims: bool
+
+    def _emit(self, b: Writer, x: ir.Value, *_: Any) -> ir.Value:
+        op = "Mean" if self.op is enums.ReduceOperation.AVG else self.op.name.capitalize()
+        return b(f"Reduce{op}", x, b.axes(x, self.axes), keepdims=int(self.keep_dims))
+
+
+@dataclass(eq=False)
+class ICumulativeLayer(ILayer):
+    _TYPE, _KIND = LayerType.CUMULATIVE, "Cumulative"
+
+    op: enums.CumulativeOperation
+    exclusive: bool
+    reverse: bool
+
+    def _emit(self, b: Writer, *inputs: Any) -> ir.Value:
+        return b("CumSum", *inputs, exclusive=int(self.exclusive), reverse=int(self.reverse))
+
+
+@dataclass(eq=False)
+class ISoftMaxLayer(ILayer):
+    _TYPE, _KIND = LayerType.SOFTMAX, "Softmax"
+
+    axes: int | None = None
+
+    def _emit(self, b: Writer, x: ir.Value, *_: Any) -> ir.Value:
+        return b(
+            "Softmax", x, axis=b.channel_axis(x) if self.axes is None else b.axes(x, self.axes, one=True)[0]
+        )
+
+
+@dataclass(eq=False)
+class ITopKLayer(ILayer):
+    _TYPE, _KIND, _OUTPUTS = LayerType.TOPK, "TopK", 2
+
+    op: enums.TopKOperation
+    k: int
+    axes: int
+
+    def _emit(self, b: Writer, x: ir.Value, k: Any = None, *_: Any) -> Sequence[ir.Value]:
+        count = [self.k] if k is None else b("Reshape", b.indices(k), [1])
+        how = {"axis": b.axes(x, self.axes, one=True)[0], "largest": int(self.op is enums.TopKOperation.MAX)}
+        values, indices = b.node("TopK", [x, count], how, outputs=2).outputs
+        return values, b.cast(indices, ir.DataType.INT32)
+
+
+@dataclass(eq=False)
+class INormalizationLayer(ILayer):
+    _TYPE, _KIND = LayerType.NORMALIZATION, "Normalization"
+
+    axes: int
+    epsilon: float = 1e-5
+    num_groups: int = 1
+    compute_precision: DataType = DataType.FLOAT
+
+    def _emit(self, b: Writer, *inputs: Any) -> ir.Value:
+        x, scale, bias = b.alike(*inputs)
+        axes, rank, epsilon = b.axes(x, self.axes), len(b.shape(x)), float(self.epsilon)
+        if self.num_groups == 1:
+            if axes == list(range(axes[0], rank)) and set(b.shape(scale)[: axes[0]]) <= {1}:
+                tail = [b.size(x, axis) for axis in axes]
+                scale, bias = (b("Reshape", b("Expand", each, tail), tail) for each in (scale, bias))
+                return b("LayerNormalization", x, scale, bias, axis=axes[0], epsilon=epsilon)
+            return b("Add", b("Mul", _standardized(b, x, axes, epsilon), scale), bias)
+        grouped = _standardized(b, b("Reshape", x, [0, self.num_groups, -1]), [2], epsilon)
+        if b.shape(scale)[1] == self.num_groups:  # one scale for each group, and not for each channel
+            scale, bias = (b("Reshape", each, [1, -1, 1]) for each in (scale, bias))
+            return b("Reshape", b("Add", b("Mul", grouped, scale), bias), b("Shape", x))
+        return b("Add", b("Mul", b("Reshape", grouped, b("Shape", x)), scale), bias)
+
+
+def _standardized(b: Writer, x: ir.Value, axes: Sequence[int], epsilon: float) -> ir.Value:
+    centred = b("Sub", x, b("ReduceMean", x, axes))
+    variance = b("ReduceMean", b("Mul", centred, centred), axes)
+    return b("Div", centred, b("Sqrt", b("Add", variance, b.number(epsilon, x))))
+
+
+@dataclass(eq=False)
+class _Quantization(ILayer):
+    to_type: DataType
+    axis: int = -1
+
+    def _convert(
+        self, b: Writer, op: str, x: ir.Value, scale: ir.Value, zero_point: ir.Value | None
+    ) -> ir.Value:
+        b.explicit_only("quantization by layers")
+        scales, zeros = graph.constant(scale), graph.constant(zero_point)
+        if scales is None or (zero_point is not None and (zeros is None or zeros.any())):
+            raise b.wrong("the scale must be a constant, and the zero point absent or 0.")
+        scales = scales.reshape(-1 if scales.size > 1 else ())
+        return b(op, x, scales, np.zeros(scales.shape, np.int8), axis=self.axis if scales.ndim else None)
+
+
+@dataclass(eq=False)
+class IQuantizeLayer(_Quantization):
+    _TYPE, _KIND = LayerType.QUANTIZE, "Quantize"
+
+    def _emit(self, b: Writer, x: ir.Value, scale: Any = None, zero_point: Any = None, *_: Any) -> ir.Value:
+        if self.to_type is not DataType.INT8:
+            raise b.wrong(f"quantization to {self.to_type} is not supported.", "Use INT8.")
+        return self._convert(b, "QuantizeLinear", x, scale, zero_point)
+
+
+@dataclass(eq=False)
+class IDequantizeLayer(_Quantization):
+    _TYPE, _KIND = LayerType.DEQUANTIZE, "Dequantize"
+
+    def _emit(self, b: Writer, x: ir.Value, scale: Any = None, zero_point: Any = None, *_: Any) -> ir.Value:
+        return self._convert(b, "DequantizeLinear", x, scale, zero_point)

@@ -1,0 +1,316 @@
+"""Tensors, what all layers share, and the writer of their nodes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln import graph
+from tensorkiln.compat.tensorrt.enums import DataType, LayerType, TensorFormat, TensorLocation, WeightsRole
+from tensorkiln.compat.tensorrt.values import NUMPY_NAMES, Dims, as_dims, item, weights_array
+from tensorkiln.engine.errors import KilnError, ModelError
+from tensorkiln.engine.weights import Array
+
+if TYPE_CHECKING:
+    from tensorkiln.compat.tensorrt.network import Network
+
+
+Sizes: TypeAlias = Sequence[int]  # an attribute of this type is kept as `Dims`
+
+
+def onnx_type(dtype: DataType) -> ir.DataType:
+    if dtype is DataType.BF16:
+        return ir.DataType.BFLOAT16
+    if dtype not in NUMPY_NAMES:
+        raise ModelError(f"Tensors of {dtype} are not supported.", hint="Use FP32, FP16 or INT8.")
+    return ir.DataType.from_numpy(np.dtype(NUMPY_NAMES[dtype]))
+
+
+class ITensor:
+    """An input of the network, or output number `_slot` of the layer `_producer`."""
+
+    def __init__(self, network: Network, name: str, producer: ILayer | None = None, slot: int = 0) -> None:
+        self.name = name
+        self.location = TensorLocation.DEVICE
+        self.allowed_formats = 1 << int(TensorFormat.LINEAR)
+        self.broadcast_across_batch = False
+        self._network, self._producer, self._slot = network, producer, slot
+        self._dims: tuple[graph.Dim, ...] = ()  # an input's, with a name for each dynamic size
+        self._dtype: DataType | None = None  # as the script set it
+        self._range: tuple[float, float] | None = None
+
+    is_shape_tensor = False
+    is_execution_tensor = True
+
+    def __repr__(self) -> str:
+        return f"<ITensor {self.name!r}>"
+
+    @property
+    def is_network_input(self) -> bool:
+        return self._producer is None
+
+    @property
+    def is_network_output(self) -> bool:
+        return self in self._network._outputs
+
+    @property
+    def shape(self) -> Dims:
+        if self._producer is None:
+            return as_dims(self._dims)
+        return as_dims((graph.dims(self._described()) or ())[self._network._batch_axes :])
+
+    @shape.setter
+    def shape(self, shape: Sequence[int]) -> None:
+        if self._producer is not None:
+            self._network._error(f"The shape of {self.name!r} follows from its layer, and cannot be set.")
+            return
+        old = dict(enumerate(self._dims)) if len(self._dims) == len(shape) else {}
+        self._dims = tuple(
+            size if size >= 0 else old[axis] if isinstance(old.get(axis), str) else f"{self.name}_{axis}"
+            for axis, size in enumerate(Dims(shape))
+        )
+        self._network._forget_shapes()
+
+    def set_dimension_name(self, index: int, name: str) -> None:
+        if not isinstance(item(self._dims, index), int):
+            self._dims = (*self._dims[:index], name, *self._dims[index + 1 :])
+            self._network._forget_shapes()
+
+    def get_dimension_name(self, index: int) -> str | None:
+        size = item(self._dims, index)
+        return size if isinstance(size, str) else None
+
+    @property
+    def dtype(self) -> DataType:
+        if self._dtype is not None:
+            return self._dtype
+        value = self._described()
+        return self._network._end_type(value.dtype if value else None)
+
+    @dtype.setter
+    def dtype(self, dtype: DataType) -> None:
+        self._dtype = DataType(dtype)
+        if self._producer is None:
+            self._network._forget_shapes()
+        else:
+            self._network._changed(self._producer)
+
+    @property
+    def dynamic_range(self) -> tuple[float, float] | None:
+        return self._range
+
+    @dynamic_range.setter
+    def dynamic_range(self, bounds: Sequence[float]) -> None:
+        if len(bounds) != 2 or not self.set_dynamic_range(*bounds):
+            raise ValueError(f"The dynamic range of {self.name!r} needs two finite numbers, the lower first.")
+
+    def set_dynamic_range(self, min: float, max: float) -> bool:
+        if not (math.isfinite(min) and math.isfinite(max) and min <= max):
+            self._network._error(f"({min}, {max}) cannot be the dynamic range of {self.name!r}.")
+            return False
+        self._range = float(min), float(max)
+        return True
+
+    def get_dynamic_range(self) -> float:
+        return max(map(abs, self._range or (0.0,)))
+
+    def reset_dynamic_range(self) -> None:
+        self._range = None
+
+    def _described(self) -> ir.Value | None:
+        try:
+            return self._network._describe(self)
+        except KilnError as error:
+            self._network._error(error)
+            return None
+
+
+class ILayer:
+    """A subclass is a dataclass of the layer's attributes. Assigning one that it lacks is an error."""
+
+    _TYPE: ClassVar[LayerType]
+    _KIND: ClassVar[str]  # in the names that TensorRT makes up, which caches refer to
+    _ALIASES: ClassVar[Mapping[str, str]] = {}
+    _OUTPUTS: ClassVar[int] = 1
+
+    name = ""
+    metadata = ""
+    _network: Network | None = None
+    _precision: DataType | None = None
+
+    def _attach(self, network: Network, inputs: Sequence[ITensor | None], names: Sequence[str]) -> None:
+        self._inputs = list(inputs)
+        self._outputs = [ITensor(network, name, self, slot) for slot, name in enumerate(names)]
+        self._output_types: dict[int, DataType] = {}
+        self._network = network
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._ALIASES:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return getattr(self, self._ALIASES[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        name = self._ALIASES.get(name, name)
+        if name == "__class__":  # scripts cast layers in this way, and ours have their class already
+            return
+        field = getattr(self, "__dataclass_fields__", {}).get(name)
+        if field is None and not name.startswith("_") and not hasattr(type(self), name):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        if field is not None and field.type == "Array":
+            value = weights_array(value)
+        elif field is not None and field.type.startswith("Sizes") and value is not None:
+            value = Dims(value)
+        super().__setattr__(name, value)
+        if field is not None and self._network is not None:
+            self._network._changed(self)
+
+    @property
+    def type(self) -> Any:
+        """The kind of layer. Assigning it changes the operation of an activation or a pooling."""
+        return self._layer_type()
+
+    @type.setter
+    def type(self, operation: Any) -> None:
+        self._operation = operation
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self._inputs)
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self._outputs)
+
+    def get_input(self, index: int) -> ITensor | None:
+        return self._inputs[index] if 0 <= index < len(self._inputs) else None
+
+    def get_output(self, index: int) -> ITensor | None:
+        return self._outputs[index] if 0 <= index < len(self._outputs) else None
+
+    def set_input(self, index: int, tensor: ITensor) -> None:
+        assert self._network is not None
+        self._network._require_own(tensor)
+        self._inputs += [None] * (index + 1 - len(self._inputs))
+        self._inputs[index] = tensor
+        self._network._changed(self)
+
+    @property
+    def precision(self) -> DataType:
+        return self._precision or DataType.FLOAT
+
+    @precision.setter
+    def precision(self, dtype: DataType) -> None:
+        self._precision = DataType(dtype)
+
+    @property
+    def precision_is_set(self) -> bool:
+        return self._precision is not None
+
+    def reset_precision(self) -> None:
+        self._precision = None
+
+    def set_output_type(self, index: int, dtype: DataType) -> None:
+        assert self._network is not None
+        item(self._outputs, index)
+        self._output_types[index] = dtype
+        self._network._changed(self)
+
+    def get_output_type(self, index: int) -> DataType:
+        return self._output_types.get(index) or item(self._outputs, index).dtype
+
+    def output_type_is_set(self, index: int) -> bool:
+        return index in self._output_types
+
+    def reset_output_type(self, index: int) -> None:
+        assert self._network is not None
+        self._output_types.pop(index, None)
+        self._network._changed(self)
+
+    def _layer_type(self) -> LayerType:
+        return self._TYPE
+
+    def _emit(self, b: Writer, *inputs: Any) -> ir.Value | Sequence[ir.Value]:
+        """Writes the layer's nodes, given the values of its inputs."""
+        raise ModelError(
+            f"The layer {self.name!r} has no definition.", hint="Add layers through the network."
+        )
+
+
+class Writer(graph.Builder):
+    """In a network with an implicit batch, every value has one more leading axis than the script sees."""
+
+    def __init__(
+        self, batch_axes: int, strongly_typed: bool, opsets: Mapping[str, int] | None = None
+    ) -> None:
+        super().__init__(opsets=opsets)
+        self.batch_axes = batch_axes
+        self.strongly_typed = strongly_typed
+        self.weights: dict[tuple[str, WeightsRole], ir.Value] = {}
+
+    def wrong(self, problem: str, hint: str = "Correct the layer's arguments.") -> ModelError:
+        return ModelError(f"Layer {self.scope!r}: {problem}", hint)
+
+    def shape(self, x: ir.Value) -> tuple[graph.Dim, ...]:
+        if (shape := graph.dims(x)) is None:
+            raise self.wrong(f"the rank of {x.name!r} is not known.")
+        return tuple(shape)
+
+    def size(self, x: ir.Value, axis: int) -> int:
+        size = self.shape(x)[axis]
+        if not isinstance(size, int):
+            raise self.wrong(f"dimension {axis - self.batch_axes} of {x.name!r} must not be dynamic.")
+        return size
+
+    def channel_axis(self, x: ir.Value) -> int:
+        """TensorRT's default axis: the third from the end."""
+        return max(len(self.shape(x)) - 3, self.batch_axes)
+
+    def axis(self, axis: int) -> int:
+        return axis + self.batch_axes if axis >= 0 else axis
+
+    def axes(self, x: ir.Value, mask: int, *, one: bool = False) -> list[int]:
+        rank = len(self.shape(x)) - self.batch_axes
+        if not 0 < mask < 1 << rank or (one and mask & (mask - 1)):
+            count = "one" if one else "some"
+            raise self.wrong(f"the mask {mask:#b} must choose {count} of the input's {rank} axes.")
+        return [axis + self.batch_axes for axis in range(rank) if mask >> axis & 1]
+
+    def weight(
+        self, role: WeightsRole, array: Array, shape: Sequence[int], like: ir.Value | None
+    ) -> ir.Value:
+        if array.size != math.prod(shape):
+            raise self.wrong(
+                f"the {role.name.lower()} has {array.size} values, but the shape {tuple(shape)} "
+                f"takes {math.prod(shape)}."
+            )
+        if like is not None and like.dtype is not None:
+            array = array.astype(like.dtype.numpy(), copy=False)
+        value = graph.make_constant(array.reshape(shape), f"{self.scope}/{role.name.lower()}")
+        self.weights[self.scope, role] = value
+        return value
+
+    def number(self, number: float, like: ir.Value) -> Array:
+        return np.asarray(number, (like.dtype or ir.DataType.FLOAT).numpy())
+
+    def cast(self, x: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+        return x if dtype in (None, x.dtype) else self("Cast", x, to=dtype)
+
+    def indices(self, x: ir.Value) -> ir.Value:
+        return self.cast(x, ir.DataType.INT64)
+
+    def alike(self, *values: ir.Value) -> list[ir.Value]:
+        """Operands of one rank, as TensorRT demands, in the widest of their types."""
+        if len({len(self.shape(x)) for x in values}) > 1:
+            shapes = [as_dims(self.shape(x)[self.batch_axes :]) for x in values]
+            raise self.wrong(f"the inputs have the shapes {shapes}, which differ in rank.")
+        types = [x.dtype or ir.DataType.FLOAT for x in values]
+        widest = max(types, key=lambda dtype: (dtype.is_floating_point(), dtype.itemsize))
+        return [self.cast(x, widest) for x in values]
+
+    def explicit_only(self, what: str) -> None:
+        if self.batch_axes:
+            raise self.wrong(f"{what} needs an explicit batch.", "Create the network with EXPLICIT_BATCH.")

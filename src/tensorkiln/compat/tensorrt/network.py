@@ -1,0 +1,368 @@
+"""A network under construction."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorkiln import graph
+from tensorkiln.compat.tensorrt import enums
+from tensorkiln.compat.tensorrt.compose import Trace, entry
+from tensorkiln.compat.tensorrt.enums import DataType, NetworkDefinitionCreationFlag
+from tensorkiln.compat.tensorrt.generation import generation
+from tensorkiln.compat.tensorrt.layers import arithmetic, moves, sources, windows
+from tensorkiln.compat.tensorrt.layers.base import ILayer, ITensor, Sizes, Writer
+from tensorkiln.compat.tensorrt.logger import ILogger, Logged
+from tensorkiln.compat.tensorrt.parsed import Parsed
+from tensorkiln.compat.tensorrt.plugins import IPluginV2
+from tensorkiln.compat.tensorrt.values import data_type, item, weights_array
+from tensorkiln.engine.errors import ModelError
+from tensorkiln.engine.weights import Array
+
+L = TypeVar("L", bound=ILayer)
+_REFUSED = """add_assertion add_attention add_dynamic_quantize add_if_conditional add_loop add_nms add_plugin
+    add_plugin_ext add_plugin_v3 add_ragged_softmax add_reverse_sequence add_rnn add_rnn_v2 mark_debug
+    mark_output_for_shapes mark_unfused_tensors_as_debug_tensors"""
+
+
+class Network(Logged):
+    """The tensors and layers, and what is known of their shapes.
+
+    From generation 10 on, a network made without flags has an explicit batch. It turns implicit when the
+    script does what only made sense before: parsing Caffe, sliding a 2-D window over three dimensions, or
+    setting `max_batch_size`.
+    """
+
+    def __init__(self, logger: ILogger, flags: int) -> None:
+        super().__init__(logger)
+        self.name = "Unnamed Network 0"
+        self.flags = flags
+        self._strongly_typed = generation() >= 11 or self.get_flag(
+            NetworkDefinitionCreationFlag.STRONGLY_TYPED
+        )
+        self._may_be_implicit = not flags & 1 and not self._strongly_typed
+        self._batch_axes = int(self._may_be_implicit and generation() < 10)
+        self._quantizing = False
+        self._inputs: list[ITensor] = []
+        self._outputs: list[ITensor] = []
+        self._layers: list[ILayer] = []
+        self._parsed: Parsed | None = None
+        self._named_weights: dict[str, Array] = {}
+        self._trace: Trace | None = None
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> ILayer:
+        return item(self._layers, index)
+
+    def __iter__(self) -> Iterator[ILayer]:
+        return iter(list(self._layers))
+
+    num_layers = property(__len__)
+    get_layer = __getitem__
+    has_explicit_precision = False
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self._inputs)
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self._outputs)
+
+    @property
+    def has_implicit_batch_dimension(self) -> bool:
+        return bool(self._batch_axes)
+
+    def get_flag(self, flag: NetworkDefinitionCreationFlag) -> bool:
+        return bool(self.flags >> int(flag) & 1)
+
+    def get_input(self, index: int) -> ITensor | None:
+        return self._inputs[index] if 0 <= index < len(self._inputs) else None
+
+    def get_output(self, index: int) -> ITensor | None:
+        return self._outputs[index] if 0 <= index < len(self._outputs) else None
+
+    def add_input(self, name: str, dtype: DataType, shape: Sizes) -> ITensor | None:
+        if any(tensor.name == name for tensor in self._inputs):
+            self._error(f"The network already has an input named {name!r}.")
+            return None
+        tensor = ITensor(self, name)
+        tensor.dtype, tensor.shape = dtype, shape
+        self._inputs.append(tensor)
+        return tensor
+
+    def mark_output(self, tensor: ITensor) -> None:
+        self._require_own(tensor)
+        if tensor not in self._outputs:
+            self._outputs.append(tensor)
+
+    def unmark_output(self, tensor: ITensor) -> None:
+        if tensor in self._outputs:
+            self._outputs.remove(tensor)
+
+    def set_weights_name(self, weights: Any, name: str) -> bool:
+        self._named_weights[name] = weights_array(weights)
+        return True
+
+    def _weights_name(self, value: ir.Value) -> str | None:
+        array = graph.constant(value)
+        named = self._named_weights.items()
+        return next(
+            (name for name, each in named if array is not None and np.shares_memory(array, each)), None
+        )
+
+    def _require_own(self, tensor: object) -> None:
+        if not isinstance(tensor, ITensor) or tensor._network is not self:
+            hint = " Pass layer.get_output(0)." if isinstance(tensor, ILayer) else ""
+            raise TypeError(f"A tensor of this network is needed, not {type(tensor).__name__}.{hint}")
+
+    def _add(self, layer: L, *inputs: ITensor, outputs: int | None = None) -> L:
+        for tensor in inputs:
+            self._require_own(tensor)
+        layer.name = f"(Unnamed Layer* {len(self._layers)}) [{layer._KIND}]"
+        count = outputs or layer._OUTPUTS
+        suffixes = [f"_{slot}" for slot in range(count)] if outputs or count > 1 else [""]
+        layer._attach(self, inputs, [f"{layer.name}_output{suffix}" for suffix in suffixes])
+        self._layers.append(layer)
+        return layer
+
+    def _adopt(self, model: ir.Model, *, implicit: bool) -> Parsed:
+        if self._parsed is not None:
+            raise ModelError(
+                "The network already holds a parsed model.", hint="Create a network for each model."
+            )
+        self._set_implicit(implicit)
+        self._may_be_implicit = False
+        self._parsed = Parsed(self, model)
+        self._inputs += self._parsed.inputs
+        self._layers += self._parsed.layers
+        return self._parsed
+
+    def _set_implicit(self, implicit: bool) -> None:
+        if self._may_be_implicit and self._batch_axes != implicit:
+            self._batch_axes = int(implicit)
+            self._forget_shapes()
+
+    def _input_dims(self, tensor: ITensor) -> list[graph.Dim]:
+        return [*["batch"] * self._batch_axes, *tensor._dims]
+
+    def _end_type(self, dtype: ir.DataType | None) -> DataType:
+        """The type in which a value is passed in or out. Before generation 10, integers have 32 bits."""
+        name = (dtype or ir.DataType.FLOAT).numpy().name
+        narrowed = {"float64": "float32", "int64": "int32" if generation() < 10 else "int64"}
+        return data_type(narrowed.get(name, name))
+
+    def _describe(self, tensor: ITensor) -> ir.Value:
+        if self._trace is None:
+            writer = Writer(self._batch_axes, self._strongly_typed)
+
+            def start(tensor: ITensor) -> ir.Value:
+                if self._parsed is None or tensor._producer is None:
+                    return entry(writer, self, tensor, None)[1]
+                return self._parsed.describe(tensor)
+
+            self._trace = Trace(self, writer, start)
+        return self._trace.value(tensor)
+
+    def _changed(self, layer: ILayer) -> None:
+        if self._trace is not None and self._trace.read.intersection(layer._outputs):
+            self._trace = None
+        elif self._trace is not None:
+            for tensor in layer._outputs:
+                self._trace.values.pop(tensor, None)
+
+    def _forget_shapes(self) -> None:
+        self._trace = None
+        if self._parsed is not None:
+            self._parsed.forget_shapes()
+
+    def _add_window(self, layer: L, input: ITensor, rank: int) -> L:
+        self._add(layer, input)
+        if self._may_be_implicit and not self._batch_axes and rank == 2 and len(input.shape) == 3:
+            self._set_implicit(True)
+        return layer
+
+
+class INetworkDefinition(Network):
+    """Each `add_` method returns its layer. A layer that does not fit its inputs fails the build."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name not in _REFUSED.split():
+            raise AttributeError(f"INetworkDefinition has no attribute {name!r}.")
+        return lambda *_, **__: self._error(
+            f"{name} is not supported. Express that part of the model in ONNX."
+        )
+
+    def add_convolution_nd(
+        self, input: ITensor, num_output_maps: int, kernel_shape: Sizes, kernel: Any, bias: Any = None
+    ) -> windows.IConvolutionLayer:
+        layer = windows.IConvolutionLayer(
+            window_size_nd=kernel_shape,
+            num_output_maps=operator.index(num_output_maps),
+            kernel=kernel,
+            bias=bias,
+        )
+        return self._add_window(layer, input, len(kernel_shape))
+
+    def add_deconvolution_nd(
+        self, input: ITensor, num_output_maps: int, kernel_shape: Sizes, kernel: Any, bias: Any = None
+    ) -> windows.IDeconvolutionLayer:
+        layer = windows.IDeconvolutionLayer(
+            window_size_nd=kernel_shape,
+            num_output_maps=operator.index(num_output_maps),
+            kernel=kernel,
+            bias=bias,
+        )
+        return self._add_window(layer, input, len(kernel_shape))
+
+    def add_pooling_nd(self, input: ITensor, type: enums.PoolingType, window_size: Sizes) -> ILayer:
+        layer = windows.IPoolingLayer(window_size_nd=window_size, _operation=enums.PoolingType(type))
+        return self._add_window(layer, input, len(window_size))
+
+    def add_padding_nd(self, input: ITensor, pre_padding: Sizes, post_padding: Sizes) -> ILayer:
+        return self._add(moves.IPaddingLayer(pre_padding, post_padding), input)
+
+    add_convolution = add_convolution_nd
+    add_deconvolution = add_deconvolution_nd
+    add_pooling = add_pooling_nd
+    add_padding = add_padding_nd
+
+    def add_fully_connected(self, input: ITensor, num_outputs: int, kernel: Any, bias: Any = None) -> ILayer:
+        return self._add_window(arithmetic.IFullyConnectedLayer(num_outputs, kernel, bias), input, 2)
+
+    def add_lrn(self, input: ITensor, window: int, alpha: float, beta: float, k: float) -> ILayer:
+        return self._add_window(windows.ILRNLayer(window, alpha, beta, k), input, 2)
+
+    def add_activation(self, input: ITensor, type: enums.ActivationType) -> ILayer:
+        return self._add(arithmetic.IActivationLayer(enums.ActivationType(type)), input)
+
+    def add_elementwise(self, input1: ITensor, input2: ITensor, op: enums.ElementWiseOperation) -> ILayer:
+        return self._add(arithmetic.IElementWiseLayer(enums.ElementWiseOperation(op)), input1, input2)
+
+    def add_unary(self, input: ITensor, op: enums.UnaryOperation) -> ILayer:
+        return self._add(arithmetic.IUnaryLayer(enums.UnaryOperation(op)), input)
+
+    def add_scale_nd(
+        self,
+        input: ITensor,
+        mode: enums.ScaleMode,
+        shift: Any = None,
+        scale: Any = None,
+        power: Any = None,
+        channel_axis: int | None = None,
+    ) -> ILayer:
+        return self._add(
+            arithmetic.IScaleLayer(enums.ScaleMode(mode), shift, scale, power, channel_axis), input
+        )
+
+    add_scale = add_scale_nd
+
+    def add_parametric_relu(self, input: ITensor, slopes: ITensor) -> ILayer:
+        return self._add(arithmetic.IParametricReLULayer(), input, slopes)
+
+    def add_select(self, condition: ITensor, then_input: ITensor, else_input: ITensor) -> ILayer:
+        return self._add(arithmetic.ISelectLayer(), condition, then_input, else_input)
+
+    def add_matrix_multiply(
+        self, input0: ITensor, op0: enums.MatrixOperation, input1: ITensor, op1: enums.MatrixOperation
+    ) -> ILayer:
+        layer = arithmetic.IMatrixMultiplyLayer(enums.MatrixOperation(op0), enums.MatrixOperation(op1))
+        return self._add(layer, input0, input1)
+
+    def add_einsum(self, inputs: Sequence[ITensor], equation: str) -> ILayer:
+        return self._add(arithmetic.IEinsumLayer(equation), *inputs)
+
+    def add_reduce(self, input: ITensor, op: enums.ReduceOperation, axes: int, keep_dims: bool) -> ILayer:
+        return self._add(arithmetic.IReduceLayer(enums.ReduceOperation(op), axes, keep_dims), input)
+
+    def add_cumulative(
+        self, input: ITensor, axis: ITensor, op: enums.CumulativeOperation, exclusive: bool, reverse: bool
+    ) -> ILayer:
+        return self._add(arithmetic.ICumulativeLayer(op, exclusive, reverse), input, axis)
+
+    def add_softmax(self, input: ITensor) -> ILayer:
+        return self._add(arithmetic.ISoftMaxLayer(), input)
+
+    def add_topk(self, input: ITensor, op: enums.TopKOperation, k: int, axes: int) -> ILayer:
+        return self._add(arithmetic.ITopKLayer(enums.TopKOperation(op), k, axes), input)
+
+    def add_normalization(self, input: ITensor, scale: ITensor, bias: ITensor, axesMask: int) -> ILayer:
+        return self._add(arithmetic.INormalizationLayer(axesMask), input, scale, bias)
+
+    add_normalization_v2 = add_normalization
+
+    def add_quantize(self, input: ITensor, scale: ITensor, output_type: DataType = DataType.INT8) -> ILayer:
+        return self._add(arithmetic.IQuantizeLayer(output_type), input, scale)
+
+    def add_dequantize(
+        self, input: ITensor, scale: ITensor, output_type: DataType = DataType.FLOAT
+    ) -> ILayer:
+        return self._add(arithmetic.IDequantizeLayer(output_type), input, scale)
+
+    def add_concatenation(self, inputs: Sequence[ITensor]) -> ILayer:
+        return self._add(moves.IConcatenationLayer(), *inputs)
+
+    def add_shuffle(self, input: ITensor) -> ILayer:
+        return self._add(moves.IShuffleLayer(), input)
+
+    def add_squeeze(self, input: ITensor, axes: ITensor) -> ILayer:
+        return self._add(moves.ISqueezeLayer(), input, axes)
+
+    def add_unsqueeze(self, input: ITensor, axes: ITensor) -> ILayer:
+        return self._add(moves.IUnsqueezeLayer(), input, axes)
+
+    def add_slice(self, input: ITensor, start: Sizes, shape: Sizes, stride: Sizes) -> ILayer:
+        return self._add(moves.ISliceLayer(start, shape, stride), input)
+
+    def add_gather(self, input: ITensor, indices: ITensor, axis: int) -> ILayer:
+        return self._add(moves.IGatherLayer(axis), input, indices)
+
+    def add_gather_v2(self, input: ITensor, indices: ITensor, mode: enums.GatherMode) -> ILayer:
+        return self._add(moves.IGatherLayer(mode=enums.GatherMode(mode)), input, indices)
+
+    def add_scatter(
+        self, data: ITensor, indices: ITensor, updates: ITensor, mode: enums.ScatterMode
+    ) -> ILayer:
+        return self._add(moves.IScatterLayer(enums.ScatterMode(mode)), data, indices, updates)
+
+    def add_resize(self, input: ITensor) -> ILayer:
+        return self._add(moves.IResizeLayer(), input)
+
+    def add_grid_sample(self, input: ITensor, grid: ITensor) -> ILayer:
+        return self._add(moves.IGridSampleLayer(), input, grid)
+
+    def add_constant(self, shape: Sizes, weights: Any) -> ILayer:
+        return self._add(sources.IConstantLayer(shape, weights))
+
+    def add_cast(self, input: ITensor, to_type: DataType) -> ILayer:
+        return self._add(sources.ICastLayer(DataType(to_type)), input)
+
+    def add_identity(self, input: ITensor) -> ILayer:
+        return self._add(sources.IIdentityLayer(), input)
+
+    def add_shape(self, input: ITensor) -> ILayer:
+        return self._add(sources.IShapeLayer(), input)
+
+    def add_fill(self, shape: Sizes, op: enums.FillOperation, output_type: DataType | None = None) -> ILayer:
+        return self._add(sources.IFillLayer(shape, enums.FillOperation(op), output_type))
+
+    def add_one_hot(self, indices: ITensor, values: ITensor, depth: ITensor, axis: int) -> ILayer:
+        return self._add(sources.IOneHotLayer(axis), indices, values, depth)
+
+    def add_non_zero(self, input: ITensor) -> ILayer:
+        return self._add(sources.INonZeroLayer(), input)
+
+    def add_plugin_v2(self, inputs: Sequence[ITensor], plugin: IPluginV2) -> ILayer | None:
+        if not isinstance(plugin, IPluginV2) or not hasattr(plugin, "_fields"):
+            self._error(f"add_plugin_v2 takes a plugin from the registry, not a {type(plugin).__name__}.")
+            return None
+        return self._add(sources.IPluginV2Layer(plugin), *inputs, outputs=plugin.num_outputs)

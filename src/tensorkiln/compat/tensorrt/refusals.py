@@ -1,0 +1,70 @@
+"""What a script can ask of TensorRT and not of us. Each is refused, or said to have no effect, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tensorkiln.compat.tensorrt import enums
+from tensorkiln.compat.tensorrt.config import IBuilderConfig
+from tensorkiln.compat.tensorrt.enums import BuilderFlag, DataType, DeviceType
+from tensorkiln.compat.tensorrt.network import Network
+from tensorkiln.engine.errors import OptionError
+
+if TYPE_CHECKING:
+    from tensorkiln.compat.tensorrt.builder import Builder
+
+_REFUSED_FLAGS = ("FP8", "INT4", "FP4", "SAFETY_SCOPE", "STRIP_PLAN", "WEIGHT_STREAMING")
+_IDLE_FLAGS = {
+    "BF16": "no layer runs in bfloat16",
+    "SPARSE_WEIGHTS": "all kernels are dense",
+    "DISABLE_TIMING_CACHE": "timings are always kept, in the folder that TENSORKILN_CACHE names",
+    "ERROR_ON_TIMING_CACHE_MISS": "a tactic that has no timing is timed",
+    "EDITABLE_TIMING_CACHE": "timings are not kept in the timing cache object",
+}
+
+
+def check_request(
+    builder: Builder, network: Network, config: IBuilderConfig, flags: set[BuilderFlag]
+) -> None:
+    if refused := list(_refused(builder, network, config, flags)):
+        raise OptionError(f"tensorkiln cannot honour {', '.join(refused)}.", hint="Build without it.")
+    for name, reason in _IDLE_FLAGS.items():
+        if BuilderFlag[name] in flags:
+            builder._warn(f"BuilderFlag.{name} has no effect: {reason}.")
+    if _wants_dla(config):
+        builder._warn("DLA is not supported, so by GPU_FALLBACK every layer runs on the GPU.")
+    if builder.max_workspace_size or config._limits:
+        builder._inform("The workspace limit is met: it bounds kernels' scratch memory, and ours take none.")
+
+
+def _wants_dla(config: IBuilderConfig) -> bool:
+    return DeviceType.DLA in (config.default_device_type, *config._device_types.values())
+
+
+def _refused(
+    builder: Builder, network: Network, config: IBuilderConfig, flags: set[BuilderFlag]
+) -> Iterator[str]:
+    yield from (f"BuilderFlag.{name}" for name in _REFUSED_FLAGS if BuilderFlag[name] in flags)
+    asked = {
+        "DLA as the device, without GPU_FALLBACK": _wants_dla(config)
+        and BuilderFlag.GPU_FALLBACK not in flags,
+        str(config.engine_capability): config.engine_capability is not enums.EngineCapability.STANDARD,
+        str(config.runtime_platform): config.runtime_platform is not enums.RuntimePlatform.SAME_AS_BUILD,
+        "an algorithm_selector": config.algorithm_selector is not None,
+        "a gpu_allocator": builder.gpu_allocator is not None,
+        "plugins_to_serialize": bool(config.plugins_to_serialize),
+    }
+    yield from (what for what, present in asked.items() if present)
+    for tensor in (*network._inputs, *network._outputs):
+        if not tensor.allowed_formats >> int(enums.TensorFormat.LINEAR) & 1:
+            yield f"a format other than LINEAR for {tensor.name!r}"
+        if tensor.location is not enums.TensorLocation.DEVICE:
+            yield f"the location HOST for {tensor.name!r}"
+        if tensor.broadcast_across_batch:
+            yield f"broadcast_across_batch for {tensor.name!r}"
+    if BuilderFlag.OBEY_PRECISION_CONSTRAINTS in flags:
+        allowed = {DataType.HALF: BuilderFlag.FP16, DataType.INT8: BuilderFlag.INT8, DataType.BF16: None}
+        for layer in network:
+            if layer.precision in allowed and allowed[layer.precision] not in flags:
+                yield f"the precision {layer.precision.name} of {layer.name!r}, which the flags do not allow"

@@ -1,0 +1,51 @@
+"""Loading engines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorkiln as tk
+from tensorkiln.compat.memory import device_memory
+from tensorkiln.compat.tensorrt.callbacks import IStreamReader, IStreamReaderV2
+from tensorkiln.compat.tensorrt.engine import ICudaEngine
+from tensorkiln.compat.tensorrt.logger import ILogger, Logged, fails_with
+from tensorkiln.compat.tensorrt.plugins import IPluginRegistry, get_plugin_registry
+from tensorkiln.engine.errors import OptionError
+
+_PIECE = 1 << 24
+
+
+class Runtime(Logged):
+    num_DLA_cores = 0
+
+    def __init__(self, logger: ILogger) -> None:
+        super().__init__(logger)
+        self.DLA_core = -1
+        self.max_threads = 1
+        self.engine_host_code_allowed = False
+        self.gpu_allocator: Any = None
+        self.error_recorder: Any = None
+
+    @fails_with(None)
+    def deserialize_cuda_engine(self, serialized_engine: Any, plugin_factory: object = None) -> ICudaEngine:
+        """Takes a buffer or a stream reader. The engine goes on this thread's GPU, if there is one."""
+        if self.gpu_allocator is not None or plugin_factory is not None:
+            raise OptionError(
+                "tensorkiln cannot honour a gpu_allocator or a plugin factory.", "Load without it."
+            )
+        if self.DLA_core >= 0:
+            self._warn("DLA_core has no effect: no layer of an engine runs on DLA.")
+        source = serialized_engine
+        if isinstance(source, IStreamReader | IStreamReaderV2):
+            reader: Any = source
+            stream = [0] * isinstance(source, IStreamReaderV2)
+            source = b"".join(iter(lambda: bytes(reader.read(_PIECE, *stream)), b""))
+        with self._logging_warnings():
+            return ICudaEngine(self.logger, tk.load(memoryview(source).tobytes(), device_memory().device))
+
+    def get_plugin_registry(self) -> IPluginRegistry:
+        return get_plugin_registry()
+
+    @fails_with(None)
+    def load_runtime(self, path: str) -> None:
+        raise OptionError(f"The lean runtime {path} cannot be loaded.", "This runtime loads every engine.")

@@ -1,0 +1,62 @@
+"""The shapes of an engine's outputs for given inputs, found without running it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from tensorkiln.engine.cuda_plan import GpuSegment
+from tensorkiln.runtime.cuda import CudaExecutor
+from tensorkiln.runtime.cuda.layout import Layout
+from tensorkiln.runtime.engine import Engine
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def output_shapes(engine: Engine, inputs: Shapes) -> Shapes:
+    """A size that depends on the data is -1."""
+    sizes = {
+        dim: size
+        for spec in engine.inputs
+        for dim, size in zip(spec.shape or (), inputs[spec.name], strict=False)
+        if isinstance(dim, str)
+    }
+    named = {spec.name: tuple(_size(dim, sizes) for dim in spec.shape or ()) for spec in engine.outputs}
+    if not any(-1 in shape for shape in named.values()):
+        return named
+    known = _from_plan(engine, inputs) or _from_graph(engine, inputs)
+    return {name: known[name] for name in named}
+
+
+def _size(dim: int | str, sizes: Mapping[str, int]) -> int:
+    """A dimension is a number, a name, or a product of those."""
+    factors = [int(part) if part.isdecimal() else sizes.get(part, -1) for part in str(dim).split("*")]
+    return -1 if -1 in factors else math.prod(factors)
+
+
+def _from_plan(engine: Engine, inputs: Shapes) -> Shapes | None:
+    if not isinstance(engine._executor, CudaExecutor):
+        return None
+    known = dict(inputs)
+    for segment in engine._executor.plan.segments:
+        if not isinstance(segment, GpuSegment):
+            return None
+        layout = Layout(segment, [known[port.name] for port in segment.inputs])
+        known |= {output.name: output.shape for output in layout.outputs}
+    return known
+
+
+def _from_graph(engine: Engine, inputs: Shapes) -> Shapes:
+    """Only for an engine with layers on the CPU, which needs ONNX in any case."""
+    import onnx_ir as ir
+
+    from tensorkiln import graph
+    from tensorkiln.backends.portable import unpack_graph
+
+    model = unpack_graph(engine._data.graph, engine._data.tensors)
+    for value in model.graph.inputs:
+        value.shape = ir.Shape(inputs[value.name or ""])
+    return {
+        value.name or "": tuple(size if isinstance(size, int) else -1 for size in graph.dims(value) or ())
+        for value in graph.clean(model).graph.outputs
+    }

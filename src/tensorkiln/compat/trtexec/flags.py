@@ -1,0 +1,162 @@
+"""Reads trtexec's flags, which are written `--flag` or `--flag=value`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorkiln.engine.errors import OptionError, did_you_mean
+
+# Commas inside quotes belong to a name.
+_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|[^,])+""")
+
+
+def _switch(text: str) -> bool:
+    return True
+
+
+def _number(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def _whole(text: str) -> int:
+    return int(_number(str(int(text))))
+
+
+def _count(text: str) -> int:
+    if not _whole(text):
+        raise ValueError(text)
+    return int(text)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in _ITEM.findall(text)]
+
+
+def _pairs(text: str) -> dict[str, str]:
+    """`name:value,...`. A name with a colon is best quoted; otherwise the last colon ends it."""
+    pairs = {}
+    for item in _items(text):
+        quoted = re.fullmatch(r"""(['"])(.*)\1:(.*)""", item)
+        name, value = quoted.groups()[1:] if quoted else item.rsplit(":", 1)
+        pairs[name] = value
+    return pairs
+
+
+def _shapes(text: str) -> dict[str, tuple[int, ...]]:
+    return {
+        name: () if shape == "scalar" else tuple(map(_whole, shape.lower().split("x")))
+        for name, shape in _pairs(text).items()
+    }
+
+
+def _percentiles(text: str) -> list[float]:
+    if max(numbers := [_number(item) for item in _items(text)]) > 100:
+        raise ValueError(text)
+    return numbers
+
+
+def _pools(text: str) -> dict[str, int]:
+    """Mebibytes, unless the number ends in B, K, M or G."""
+    pools = {}
+    for name, size in _pairs(text).items():
+        found = re.fullmatch(r"(.*?)(?:([BKMG])(?:iB)?)?", size, re.IGNORECASE)
+        assert found is not None
+        pools[name] = int(_number(found[1]) * 1024 ** "BKMG".index((found[2] or "M").upper()))
+    return pools
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    return lambda text: choices[choices.index(text)]
+
+
+# Each group of flags: how a value is read, and what the flags do.
+_GROUPS: list[tuple[str, Callable[[str], Any], str]] = [
+    ("onnx deploy model", str, "The model: ONNX, or Caffe's prototxt and weights"),
+    ("output", _items, "Caffe's output blobs"),
+    ("saveEngine loadEngine", str, "The engine's file"),
+    ("fp16 int8 best stronglyTyped", _switch, "The precision"),
+    ("calib", str, "A calibration cache"),
+    ("minShapes optShapes maxShapes shapes", _shapes, "As name:1x3x224x224,..."),
+    ("minShapesCalib optShapesCalib maxShapesCalib", _shapes, "The shape to calibrate at"),
+    ("maxBatch batch", _count, "With Caffe's implicit batch"),
+    ("inputIOFormats outputIOFormats", _items, "As fp16:chw,..."),
+    ("precisionConstraints", _choice("none", "prefer", "obey"), "none, prefer or obey"),
+    ("layerPrecisions layerOutputTypes", _pairs, "As name:fp32,..."),
+    ("builderOptimizationLevel", _whole, "0 takes each layer's first tactic"),
+    (
+        "hardwareCompatibilityLevel",
+        _choice("none", "ampere+", "sameComputeCapability"),
+        "ampere+ adds all targets",
+    ),
+    ("target", _items, "Ours alone: GPUs to compile for, such as sm_86"),
+    ("refit strictTypes allowGPUFallback", _switch, "As the builder's flags"),
+    ("useDLACore", int, "Only with --allowGPUFallback, and then all runs on the GPU"),
+    ("buildOnly skipInference", _switch, "Stop after the build"),
+    ("warmUp duration sleepTime idleTime", _number, "In ms, but the duration in s"),
+    ("iterations", _whole, "The least number of runs"),
+    ("avgRuns streams infStreams", _count, "Runs in each average; streams that take turns"),
+    ("percentile", _percentiles, "As 90,95,99"),
+    ("device useProfile", _whole, "The GPU, and the optimization profile"),
+    ("loadInputs", _pairs, "As name:file,..., of raw bytes"),
+    ("noDataTransfers includeDataTransfers", _switch, "Whether copies to and from the GPU are timed"),
+    ("verbose dumpOutput dumpProfile dumpLayerInfo dumpRefit help", _switch, "What to print"),
+    ("exportTimes exportProfile exportOutput exportLayerInfo", str, "JSON files"),
+    (
+        "profilingVerbosity",
+        _choice("layer_names_only", "detailed", "none", "default", "verbose"),
+        "Of layer info",
+    ),
+    ("workspace", _number, "Always met, as our kernels take no workspace"),
+    ("memPoolSize", _pools, "Always met too"),
+]
+# What is so in any case.
+_ALWAYS = """explicitBatch noTF32 useCudaGraph useSpinWait separateProfileRun directIO versionCompatible
+    excludeLeanRuntime useManagedMemory threads noSpinWait"""
+# What has no counterpart, and changes no result.
+IDLE = """bf16 sparsity timingCacheFile noBuilderCache noCompilationCache tacticSources avgTiming minTiming
+    heuristic preview maxAuxStreams maxTactics noCudaGraph exposeDMA nvtxMode persistentCacheRatio
+    tilingOptimizationLevel allocationStrategy errorOnTimingCacheMiss tempdir tempfileControls useRuntime
+    monitorMemory"""
+_REFUSED = """uff uffInput uffNHWC fp8 int4 plugins staticPlugins dynamicPlugins setPluginsToSerialize safe
+    consistency restricted stripWeights allowWeightStreaming weightStreamingBudget layerDeviceTypes
+    runtimePlatform markDebug buildDLAStandalone profile"""
+_READERS = {name: reader for names, reader, _ in _GROUPS for name in names.split()}
+_READERS |= dict.fromkeys([*_ALWAYS.split(), *IDLE.split()], _switch)
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    """The values of the flags that were given. Those that hold lists add up when they are repeated."""
+    flags: dict[str, Any] = {}
+    for argument in arguments:
+        name, equals, text = ("--help" if argument == "-h" else argument).removeprefix("--").partition("=")
+        if name in _REFUSED.split():
+            raise OptionError(f"--{name} is not supported.", hint="See `tensorkiln trtexec --help`.")
+        if not argument.startswith("-") or name not in _READERS:
+            hint = f"Write --{name}=VALUE." if name in _READERS else did_you_mean(name, _READERS)
+            raise OptionError(f"Unknown option: {argument}", hint)
+        if _READERS[name] is not _switch and not (equals and text):
+            raise OptionError(f"--{name} has no value.", hint=f"Write --{name}=VALUE.")
+        try:
+            value = _READERS[name](text)
+        except (ValueError, OverflowError) as error:
+            meaning = next(words for names, _, words in _GROUPS if name in names.split())
+            raise OptionError(f"Cannot read {argument}.", hint=f"{meaning}.") from error
+        if isinstance(value, dict) or name in ("output", "target"):
+            value = flags.get(name, {}) | value if isinstance(value, dict) else flags.get(name, []) + value
+        flags[name] = value
+    return flags
+
+
+def usage() -> str:
+    def listed(names: str) -> str:
+        return " ".join(f"--{name}" for name in names.split())
+
+    lines = [f"  {listed(names)}\n      {meaning}" for names, _, meaning in _GROUPS]
+    rest = {"Accepted, and so in any case": _ALWAYS, "Accepted with a warning": IDLE, "Refused": _REFUSED}
+    lines += [f"\n{heading}: {listed(names)}" for heading, names in rest.items()]
+    return "\n".join(["Usage: tensorkiln trtexec --flag[=value] ...", "", *lines])
