@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,29 +14,30 @@ from tensorkiln.engine.errors import CalibrationError
 from tensorkiln.engine.progress import KilnWarning, Progress
 from tensorkiln.quantize import cache
 from tensorkiln.quantize.channels import Family, find_families
+from tensorkiln.quantize.closeups import close_ups, close_ups_per_sample
 from tensorkiln.quantize.emit import emit
-from tensorkiln.quantize.judge import Judge
+from tensorkiln.quantize.judge import Judge, choose_judged
 from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.nodes import name
 from tensorkiln.quantize.observe import Observer, Watch
 from tensorkiln.quantize.options import Compile, PrecisionOptions, Range
+from tensorkiln.quantize.parts import judged_tensors
 from tensorkiln.quantize.placement import place
-from tensorkiln.quantize.plan import Plan
+from tensorkiln.quantize.plan import Plan, Storage
 from tensorkiln.quantize.ranges import choose_ranges
 from tensorkiln.quantize.rounding import LayerInputs, round_weights
 from tensorkiln.quantize.samples import Group, Sample, Samples, set_aside
 from tensorkiln.quantize.statistics import Statistics
 from tensorkiln.quantize.tables import Table, format_cache, parse_table
-from tensorkiln.quantize.tuning import Recipe, Tuned, Tuner
+from tensorkiln.quantize.tuning import Recipe, Tuner
 
 _STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 RECIPES = {
-    "balanced": Recipe(_STRENGTHS, clipping=30, weights=1),
-    "cautious": Recipe(_STRENGTHS, clipping=1000, weights=1),
-    "tight": Recipe(_STRENGTHS, clipping=2, weights=1),
-    "unscaled": Recipe((), clipping=30, weights=1),
+    "tight": Recipe(_STRENGTHS, clipping=2, weights=3),
+    "balanced": Recipe(_STRENGTHS, clipping=8, weights=1),
+    "cautious": Recipe(_STRENGTHS, clipping=200, weights=2),
+    "unscaled": Recipe((), clipping=8, weights=1),
 }
-_ONE = np.ones(1, np.float32)
 
 
 @dataclass(frozen=True)
@@ -74,18 +76,24 @@ class Calibrator:
             )
         reasons = {key: f"tensor {tensor!r} has no usable range" for key, tensor in unranged.items()}
         report = {"source": "cache" if self.table else "ranges", **self._coverage(given)}
-        return Calibration(self._plan(Tuned(ranges, {}, frozenset()), {}), given, ranges, report, reasons)
+        return Calibration(self._plan(Storage(ranges), {}), given, ranges, report, reasons)
 
-    def from_data(self, samples: Samples, judge: Judge) -> Calibration:
+    def from_data(self, samples: Samples) -> tuple[Calibration, Judge]:
         network, method, graph = self.network, self.options.method, self.network.model.graph
         cached = self._table_ranges(self.table, strict=False)
         given = cache.match(graph, self.options.ranges)
         placement = place(network, frozenset(network.candidates))
-        families = find_families(network, {*given, *judge.tensors}) if method == "auto" else []
+        families = find_families(network, {*given, *judged_tensors(graph)}) if method == "auto" else []
         fitted, held = self._observe(samples, list(placement.readers), families)
         inputs = {key: LayerInputs.of(fitted.moments.pop(key)) for key in list(fitted.moments)}
-        everything = Statistics(extremes=dict(fitted.extremes), histograms=fitted.histograms)
-        everything.merge(Statistics(extremes=held.extremes, histograms=held.histograms))
+        everything = Statistics(
+            extremes=dict(fitted.extremes), histograms=fitted.histograms, records=fitted.records
+        )
+        everything.merge(Statistics(extremes=held.extremes, histograms=held.histograms, records=held.records))
+        judged = choose_judged(
+            samples.all, network.work, [digest for _, digest in everything.records.values()]
+        )
+        judge = Judge(network.model, self.compile, samples, judged, self.options.task)
         ranges = dict.fromkeys(placement.readers, (0.0, 0.0)) | choose_ranges(everything, method) | given
         report: dict[str, Any] = {"source": "data", "samples": len(samples.all)}
         stale = self._replaces_data(cached, ranges)
@@ -95,17 +103,17 @@ class Calibrator:
         if method != "auto" and self.options.cache is not None:
             # The engine is then what its cache says, so that a build from the cache alone gives the same one.
             written = parse_table(format_cache(ranges, method), "the new cache").ranges
-            tuned = Tuned(ranges | cache.complete(graph, written | given), {}, frozenset())
-            plan = self._plan(tuned, {})
+            storage = Storage(ranges | cache.complete(graph, written | given))
+            plan = self._plan(storage, {})
         elif method != "auto" or stale:
-            plan = self._plan(Tuned(ranges | cache.complete(graph, ranges), {}, frozenset()), inputs)
+            plan = self._plan(Storage(ranges | cache.complete(graph, ranges)), inputs)
         else:
             tuner = Tuner(network, placement, families, inputs)
 
             def plan_from(recipe: str) -> Plan:
-                tuned = tuner.tune(fitted, RECIPES[recipe])
+                storage = tuner.tune(fitted, RECIPES[recipe])
                 return self._plan(
-                    Tuned(ranges | tuned.ranges | given, tuned.factors, tuned.multiplied), inputs
+                    dataclasses.replace(storage, ranges=ranges | storage.ranges | given), inputs
                 )
 
             noises = {}
@@ -117,7 +125,7 @@ class Calibrator:
             fitted.merge(Statistics(held.samples, peaks=held.peaks, grids=held.grids))
             plan = plan_from(report["recipe"])
         report["always_zero"] = [key for key in placement.readers if everything.extremes.get(key) == (0, 0)]
-        return Calibration(plan, ranges, everything.extremes, report)
+        return Calibration(plan, ranges, everything.extremes, report), judge
 
     def _observe(
         self, samples: Samples, tensors: list[str], families: list[Family]
@@ -136,17 +144,22 @@ class Calibrator:
             samples=len(fitted),
         )
         observer = Observer(network.model, watch, self.compile)
-        return (
-            observer.observe(counted(samples, fitted, self.progress, 0)),
-            observer.observe(counted(samples, held, self.progress, len(fitted)), moments=False),
-        )
+        first = observer.observe(counted(samples, fitted, self.progress, 0))
+        second = observer.observe(counted(samples, held, self.progress, len(fitted)), moments=False)
+        count = close_ups_per_sample(len(samples.all), network.work) if auto else 0
+        for statistics, some in ((first, fitted), (second, held)):
+            seen = observer.observe(close_ups(samples.groups(some), count), moments=False)
+            statistics.merge(Statistics(peaks=seen.peaks))
+        return first, second
 
-    def _plan(self, tuned: Tuned, inputs: Mapping[str, LayerInputs]) -> Plan:
+    def _plan(self, storage: Storage, inputs: Mapping[str, LayerInputs]) -> Plan:
         weights = {}
         for key in self.network.candidates:
             layer = self.network.layers[key]
-            weights[key] = round_weights(layer, tuned.factors.get(name(layer.data), _ONE), inputs.get(key))
-        return Plan(tuned.ranges, weights, tuned.factors, tuned.multiplied)
+            factors = storage.factors.get(name(layer.data), np.ones(1, np.float32))
+            offsets = storage.offsets.get(name(layer.data), np.zeros(1, np.float32))
+            weights[key] = round_weights(layer, factors, offsets, inputs.get(key))
+        return Plan(storage, weights)
 
     def _needed(self) -> dict[str, str]:
         return {key: name(self.network.layers[key].data) for key in self.network.candidates}

@@ -14,7 +14,15 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.engine.weights import Array
-from tensorkiln.graph.query import ELEMENTWISE, attribute, constant, operand
+from tensorkiln.graph.query import (
+    ELEMENTWISE,
+    attribute,
+    constant,
+    operand,
+    private_producer,
+    producer,
+    scalar,
+)
 from tensorkiln.quantize.network import Network, is_pinned
 from tensorkiln.quantize.nodes import (
     RESHAPES,
@@ -231,6 +239,32 @@ def find_families(network: Network, unscaled: set[str]) -> list[Family]:
         channels = {key: np.searchsorted(used, roots[tracer.ids[key]]) for key in keys}
         families.append(Family(channels, origins[used], [key for key in keys if key in tracer.multiplied]))
     return families
+
+
+def ceiling(network: Network, value: ir.Value) -> float | None:
+    """The bound of the ReLU6, or its like, that makes `value` from a plain layer's output which nothing else reads."""
+    clip = producer(value, "Clip")
+    source = private_producer(clip.inputs[0], "Conv") if clip and not is_pinned(clip) else None
+    layer = network.layers.get(name(source)) if source else None
+    if clip is None or layer is None or not layer.is_plain or scalar(operand(clip, 1)) != 0:
+        return None
+    return scalar(operand(clip, 2))
+
+
+def find_centrable(network: Network, families: list[Family]) -> list[str]:
+    """Tensors whose channels can be shifted too: one layer's bias takes the shift, and the readers' undo it.
+
+    Padding would have to hold the shift as well, so no reader may pad.
+    """
+    found = []
+    for layer in network.layers.values():
+        readers = [network.layers.get(name(reader)) for reader in layer.output.consumers()]
+        if layer.takes_offsets(reading=False) and all(
+            one and one.takes_offsets(reading=True) for one in readers
+        ):
+            found.append(name(layer.output))
+    scalable = {key for family in families for key in family.channels}
+    return [key for key in found if key in scalable]
 
 
 def _varying(ids: Array) -> list[int]:

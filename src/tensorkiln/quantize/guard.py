@@ -20,69 +20,112 @@ Layers: TypeAlias = frozenset[str]
 _SEARCH_WORK = 3e12  # multiply-accumulates that ranking may spend; counted, not timed, so that builds repeat
 _WORK_PER_WEIGHT = 2000  # making an engine costs about as much as this many for each weight
 _PROBE_SAMPLES = 8
-_WORTH_MOVING = 0.02  # of the noise that is left
+_WORTH_MOVING = 0.85  # of the noise before
+_NEGLIGIBLE = 0.005  # of the noise that is left
+_RESTORING_WORK = 1e12
 _RESTORING_TRIES = 8
 
 
 @dataclass(frozen=True)
 class Guard:
-    """`make` writes the portable graph with the given layers in integers. `metric` is the user's."""
+    """Tries engines in which some of `layers` are moved to float; that set is the key of all its records.
+
+    `make` writes the portable graph with the given layers in integers, and `polish` may improve one at
+    more cost. `metric` is the user's.
+    """
 
     network: Network
     layers: Layers
     make: Callable[[Layers], ir.Model]
+    polish: Callable[[ir.Model, Layers], ir.Model | None]
     judge: Judge | None
     metric: Callable[[ir.Model], float] | None
+    max_drop: float | None  # of the judge's measures
     progress: Progress
-    verdicts: dict[Layers, Verdict] = field(default_factory=dict)  # by the layers that were moved
+    verdicts: dict[Layers, Verdict] = field(default_factory=dict)
     scores: dict[Layers, float] = field(default_factory=dict)
+    _polished: dict[Layers, ir.Model | None] = field(default_factory=dict)
+
+    def model(self, moved: Layers) -> ir.Model:
+        return self._polished.get(moved) or self.make(self.layers - moved)
 
     def verdict(self, moved: Layers) -> Verdict:
-        assert self.judge is not None
         if moved not in self.verdicts:
-            self.progress("Measuring accuracy", len(self.verdicts), None)
-            self.verdicts[moved] = self.judge.measure(self.make(self.layers - moved))
+            self.verdicts[moved] = self._measure(self.model(moved))
         return self.verdicts[moved]
 
     def score(self, moved: Layers) -> float:
         assert self.metric is not None
         if moved not in self.scores:
             self.progress("Applying the metric", len(self.scores), None)
-            self.scores[moved] = self.metric(self.make(self.layers - moved))
+            self.scores[moved] = self.metric(self.model(moved))
         return self.scores[moved]
+
+    def refine(self, moved: Layers) -> None:
+        """Takes the polished engine in place of the plain one, if it measures better."""
+        if moved in self._polished or self.judge is None:
+            return
+        plain, self._polished[moved] = self.verdict(moved), None
+        if (model := self.polish(self.model(moved), self.layers - moved)) is None:
+            return
+        verdict = self._measure(model)
+        if verdict.noise >= plain.noise or (plain.within_limits and not verdict.within_limits):
+            return
+        if self.metric is not None and moved in self.scores:
+            if (score := self.metric(model)) < self.scores[moved]:
+                return
+            self.scores[moved] = score
+        self._polished[moved], self.verdicts[moved] = model, verdict
 
     def meet(self, good: Callable[[Layers], bool]) -> Layers:
         """The layers to move for `good` to hold. All of them, if nothing less will do."""
+        self.refine(frozenset())
         if good(frozenset()) or not self.layers:
             return frozenset()
         return self._fewest([unit for unit, _ in self._ranking], frozenset(), good)
 
-    def approach(self, moved: Layers, allowance: float) -> Layers:
-        """Adds to `moved` what brings the engine nearer its aims, while floats stay under `allowance` of the work."""
-        spare = allowance - (1 - self.network.share(self.layers - moved))
-        cheapest = min((self.network.share(unit) for unit in self._units() if not unit <= moved), default=1.0)
-        if cheapest > spare or self.verdict(moved).on_aim:
+    def approach(self, moved: Layers, allowance: float, to_reach: float) -> Layers:
+        """Adds to `moved` for the sake of the aims: up to `allowance` of the work in float to come nearer to
+        them, and up to `to_reach` if that meets them."""
+        if self.verdict(moved).on_aim:
             return moved
+        for share in sorted({allowance, to_reach}):
+            units = self._affordable(moved, share)
+            self.refine(moved.union(*units))
+            if self.verdict(moved.union(*units)).on_aim:
+                return self._fewest(units, moved, lambda layers: self.verdict(layers).on_aim)
+        nearer = moved.union(*self._affordable(moved, allowance))
+        better = self.verdict(nearer).noise < _WORTH_MOVING * self.verdict(moved).noise
+        return nearer if better and self.verdict(nearer).within_limits else moved
+
+    def _measure(self, model: ir.Model) -> Verdict:
+        assert self.judge is not None
+        self.progress("Measuring accuracy", len(self.verdicts), None)
+        return self.judge.measure(model).against(self.max_drop)
+
+    def _affordable(self, moved: Layers, allowance: float) -> list[Layers]:
+        """In the ranking's order, the units that fit, and that cause more than their share of the noise."""
+        spare = allowance - (1 - self.network.share(self.layers - moved))
+        if all(unit <= moved or self.network.share(unit) > spare for unit in self._units()):
+            return []
         ranking = [(unit, noise) for unit, noise in self._ranking if not unit <= moved]
-        left, affordable = sum(noise for _, noise in ranking), []
+        left, chosen = sum(noise for _, noise in ranking), []
         for unit, noise in ranking:
             cost = self.network.share(unit)
-            if cost <= spare and noise > max(_WORTH_MOVING / 4, 2 * cost) * left:
-                affordable.append(unit)
+            if cost <= spare and noise > max(_NEGLIGIBLE, cost) * left:
+                chosen.append(unit)
                 spare, left = spare - cost, left - noise
-        everything = moved.union(*affordable)
-        if self.verdict(everything).on_aim:
-            return self._fewest(affordable, moved, lambda layers: self.verdict(layers).on_aim)
-        verdict = self.verdict(everything)
-        better = verdict.noise < (1 - _WORTH_MOVING) * self.verdict(moved).noise
-        return everything if better and verdict.within_limits else moved
+        return chosen
 
     def _fewest(self, units: list[Layers], base: Layers, good: Callable[[Layers], bool]) -> Layers:
         """The shortest run of `units` that will do, less those that turn out not to be needed."""
         count = bisect.bisect_left(range(len(units)), True, lo=1, key=lambda n: good(base.union(*units[:n])))
         moved = base.union(*units[:count])
+        making = _WORK_PER_WEIGHT * self.network.weights
+        trial = making + self.network.work * (len(self.judge.judged) if self.judge else 1)
+        tries = int(min(_RESTORING_WORK // trial, _RESTORING_TRIES))
         if good(moved):
-            for unit in sorted(units[: count - 1], key=self.network.share, reverse=True)[:_RESTORING_TRIES]:
+            for unit in sorted(units[: count - 1], key=self.network.share, reverse=True)[:tries]:
                 if good(moved - unit):
                     moved -= unit
         return moved
@@ -98,8 +141,8 @@ class Guard:
     @functools.cached_property
     def _ranking(self) -> list[tuple[Layers, float]]:
         """Each unit with the noise that it causes when it alone is rounded, most noise for its cost first."""
-        units, run = self._units(), sum(self.network.macs.values())
-        making = _WORK_PER_WEIGHT * sum(layer.weight.size for layer in self.network.layers.values())
+        units, run = self._units(), self.network.work
+        making = _WORK_PER_WEIGHT * self.network.weights
         samples = int(min(max((_SEARCH_WORK / len(units) - making) // run, 1), _PROBE_SAMPLES))
         size = -(-len(units) // max(int(_SEARCH_WORK // (making + samples * run)), 16))
         units = [frozenset().union(*units[start : start + size]) for start in range(0, len(units), size)]

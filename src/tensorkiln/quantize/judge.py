@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,11 +17,15 @@ from tensorkiln.quantize.nodes import with_outputs
 from tensorkiln.quantize.observe import run_group
 from tensorkiln.quantize.options import Compile, Run
 from tensorkiln.quantize.parts import Part, find_parts, guess_task, judged_tensors
-from tensorkiln.quantize.samples import Sample, Samples
+from tensorkiln.quantize.samples import Sample, Samples, set_aside
 
 _MOST_VALUES = 1 << 20  # of one tensor in one run; a larger one is thinned
-_TOP_SCORES = 16  # in each sample
+_TOP_SCORES = 48  # in each sample
 _BEST_DB = 200.0
+_CONFIDENT = 0.9
+_FEWEST_JUDGED = 16
+_RECORD_HOLDERS = 4
+_JUDGING_WORK = 1e11  # up to which samples join the held-out ones
 
 
 @dataclass(frozen=True)
@@ -31,13 +37,14 @@ class Budget:
     limit: float
 
 
-_NOISE = Budget("relative error", 0.1, 0.2)
 _BACKSTOP = Budget("relative error", 0.3, 0.4)  # beside a better measure, which flat outputs could fool
+_CONFIDENCE = Budget("confidence lost", 0.04, 0.04)
 _BUDGETS = {
-    "values": _NOISE,
-    "scores": Budget("score error", 0.04, 0.25),
+    "values": Budget("relative error", 0.05, 0.1),
+    "boxes": Budget("relative error", 0.1, 0.2),
+    "scores": Budget("score error", 0.035, 0.35),
     "classes": Budget("class drift", 0.005, 0.015),
-    "labels": Budget("labels changed", 0.015, 0.03),
+    "labels": Budget("labels changed", 0.015, 0.025),
     "image": Budget("image error", 0.005, 0.02),
 }
 
@@ -68,6 +75,15 @@ class Verdict:
     def within_limits(self) -> bool:
         return all(finding.value <= finding.budget.limit for finding in self.findings)
 
+    def against(self, max_drop: float | None) -> Verdict:
+        """With the user's budget, if there is one, in place of ours for each part's own measure."""
+        if max_drop is None:
+            return self
+        own = (finding for finding in self.findings if finding.budget not in (_BACKSTOP, _CONFIDENCE))
+        return Verdict(
+            [dataclasses.replace(f, budget=Budget(f.budget.measure, max_drop, max_drop)) for f in own]
+        )
+
     def describe(self) -> str:
         worst = max(self.findings, key=lambda finding: finding.value / max(finding.budget.limit, 1e-30))
         return (
@@ -88,45 +104,56 @@ class Verdict:
 
 
 class Judge:
-    """Keeps FP32's results on the held-out samples. `max_drop` replaces the budget of each part's own measure."""
+    """Keeps FP32's results on the judged samples."""
 
     def __init__(
         self,
         model: ir.Model,
         compile_graph: Compile,
         samples: Samples,
-        held_out: Sequence[Sample],
-        task: str | None = None,
-        max_drop: float | None = None,
+        judged: Sequence[Sample],
+        task: str | None,
     ) -> None:
-        self._compile, self._samples, self._max_drop = compile_graph, samples, max_drop
-        self.held_out = held_out
+        self._compile, self._samples = compile_graph, samples
+        self.judged = judged
         self.tensors = judged_tensors(model.graph)
-        feeds = next(samples.groups(held_out)).feeds
+        feeds = next(samples.groups(judged)).feeds
         run = compile_graph(with_outputs(model, self.tensors))
         first = run(feeds)
         self.task = task or guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
-        self._truth = list(self._results(run, len(held_out)))
+        self._truth = list(self._results(run, len(judged)))
         self.parts = find_parts(model.graph, self.task, feeds, self._truth)
 
     def measure(self, model: ir.Model, samples: int | None = None) -> Verdict:
         """Judges a portable graph on the first `samples` of the held-out samples, or on all."""
         run = self._compile(with_outputs(model, self.tensors))
         tallies = [_Tally(part) for part in self.parts]
-        for results, truth in zip(
-            self._results(run, samples or len(self.held_out)), self._truth, strict=False
-        ):
+        for results, truth in zip(self._results(run, samples or len(self.judged)), self._truth, strict=False):
             for tally in tallies:
                 tally.add(truth[tally.part.tensor], results[tally.part.tensor])
-        return Verdict([finding for tally in tallies for finding in tally.findings(self._max_drop)])
+        return Verdict([finding for tally in tallies for finding in tally.findings()])
 
     def _results(self, run: Run, samples: int) -> Iterator[Mapping[str, Array]]:
-        for group in self._samples.groups(self.held_out):
+        for group in self._samples.groups(self.judged):
             if samples <= 0:
                 return
             results = run_group(run, group)
             samples -= len(group.samples)
             yield {key: _thinned(group.real(results[key])) for key in self.tensors}
+
+
+def choose_judged(samples: Sequence[Sample], work: int, records: Sequence[bytes]) -> list[Sample]:
+    """The held-out samples and, as far as `work` for each allows, some of the others.
+
+    Those are the samples that set most `records`, since clipping harms them first, and then enough to tell
+    an error from chance.
+    """
+    fitted, held_out = set_aside(samples)
+    holders = [digest for digest, _ in collections.Counter(records).most_common(_RECORD_HOLDERS)]
+    others = [sample for sample in fitted if sample not in held_out]
+    others.sort(key=lambda sample: sample.digest not in holders)
+    wanted = max(sum(sample.digest in holders for sample in others), _FEWEST_JUDGED - len(held_out))
+    return held_out + others[: int(min(wanted, _JUDGING_WORK // work))]
 
 
 def snr_db(signal: float, noise: float) -> float:
@@ -152,6 +179,7 @@ class _Tally:
         self.part = part
         self.signal = self.error = self.peak = self.worst = 0.0
         self.own, self.own_count, self.count = 0.0, 0, 0
+        self.lost, self.confident = 0.0, 0
 
     def add(self, truth: Array, result: Array) -> None:
         if truth.shape != result.shape:
@@ -167,16 +195,20 @@ class _Tally:
         self.count += truth.size
         self.peak = max(self.peak, float(np.abs(truth).max()))
         self.worst = max(self.worst, float(np.abs(difference).max()))
+        if self.part.kind == "scores":
+            self.lost -= float(difference[truth > _CONFIDENT].sum())
+            self.confident += int((truth > _CONFIDENT).sum())
         if self.part.kind in _OWN_MEASURES:
             terms = _OWN_MEASURES[self.part.kind](truth, truth + difference, self.part.axis)
             self.own += float(terms.sum())
             self.own_count += terms.size
 
-    def findings(self, max_drop: float | None) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Finding]:
         kind, own = self.part.kind, self.own / max(self.own_count, 1)
         relative = math.sqrt(self.error / self.signal) if self.signal else self.worst
         value = steady = {
             "values": relative,
+            "boxes": relative,
             "scores": 3 * math.sqrt(own) / 4,
             "image": math.sqrt(self.error / max(self.count, 1)) / (self.peak or 1),
         }.get(kind, own)
@@ -184,11 +216,12 @@ class _Tally:
             value = max(value, self.worst)
         budget, snr = _BUDGETS[kind], snr_db(self.signal, self.error)
         noise = (relative / _BACKSTOP.aim) ** 2 + (steady / budget.aim) ** (1 if kind == "classes" else 2)
-        if max_drop is not None:
-            budget = Budget(budget.measure, max_drop, max_drop)
         yield Finding(self.part.label, budget, value, snr, noise)
-        if kind == "classes" and max_drop is None:
+        if kind == "classes":
             yield Finding(self.part.label, _BACKSTOP, relative, snr, 0.0)
+        if self.confident:
+            lost = max(self.lost / self.confident, 0.0)
+            yield Finding(self.part.label, _CONFIDENCE, lost, snr, (lost / _CONFIDENCE.aim) ** 2)
 
 
 def _class_drift(truth: Array, result: Array, axis: int) -> Array:

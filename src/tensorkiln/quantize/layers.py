@@ -80,6 +80,13 @@ class WeightedLayer:
         bias = constant(self.node.inputs[2])
         return bias is not None and math.prod(bias.shape[:-1]) == 1
 
+    def takes_offsets(self, reading: bool) -> bool:
+        """Whether its bias can make up for a constant added to each channel of its output, or of its data."""
+        if not self.is_plain or op(self.node) not in ("Conv", "Gemm"):
+            return False
+        same = attribute(self.node, "auto_pad", "NOTSET").startswith("SAME") and self.taps > 1
+        return not (reading and (same or any(attribute(self.node, "pads", ()))))
+
     def bias(self) -> Array:
         """One number for each output channel. Only for a plain layer."""
         bias = constant(operand(self.node, 2))

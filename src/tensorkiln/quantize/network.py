@@ -16,6 +16,7 @@ from tensorkiln.quantize.nodes import PRECISION, RESHAPES, Editor, activations, 
 from tensorkiln.quantize.options import Compile, Feeds
 
 _SMALL_SHARE = 0.01
+_WORK_PER_VALUE = 80
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,15 @@ class Network:
     @property
     def candidates(self) -> list[str]:
         return [key for key in self.layers if key not in self.stays_float]
+
+    @property
+    def work(self) -> int:
+        """What one run costs on the CPU, in multiply-accumulates. Searches count this, so that builds repeat."""
+        return sum(self.macs.values()) + _WORK_PER_VALUE * sum(map(math.prod, self.shapes.values())) + 1
+
+    @property
+    def weights(self) -> int:
+        return sum(layer.weight.size for layer in self.layers.values())
 
     def share(self, layers: Sequence[str] | frozenset[str]) -> float:
         """Their part of all multiply-accumulates."""

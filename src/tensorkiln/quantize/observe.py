@@ -82,6 +82,10 @@ class Observer:
         if math.isnan(high) or (watched and math.isinf(high - low)):
             self._explain(group)
         statistics.widen(key, low, high)
+        if watched and (peak := max(high, -low)) > statistics.records.get(key, (0.0, b""))[0]:
+            by_row = array.shape[:1] == (len(group.samples),) and len(array) > 1
+            row = int(np.abs(array).reshape(len(array), -1).max(axis=1).argmax()) if by_row else 0
+            statistics.records[key] = peak, group.samples[row].digest
         if watched and self._watch.histograms:
             statistics.histograms.setdefault(key, Histogram()).add(array, max(high, -low))
         if (channels := self._watch.channels.get(key)) is not None:

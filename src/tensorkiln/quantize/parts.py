@@ -14,7 +14,7 @@ from tensorkiln.engine.weights import Array
 from tensorkiln.graph.query import ELEMENTWISE, attribute, dims, subgraphs
 from tensorkiln.quantize.nodes import MOVES, QDQ, SHAPE_READERS, is_float, name, op, variables
 
-Kind: TypeAlias = Literal["values", "scores", "classes", "labels", "image"]
+Kind: TypeAlias = Literal["values", "boxes", "scores", "classes", "labels", "image"]
 
 _CHOOSING = (
     "NonMaxSuppression",
@@ -117,7 +117,8 @@ def find_parts(
             elif whole and task == "segmentation" and example.ndim > 2:
                 parts.append(Part(key, "labels", _class_axis(example, next(iter(feeds.values())))))
             else:
-                kind: Kind = "image" if task == "image-to-image" else "scores" if chances else "values"
+                plain: Kind = "boxes" if task == "detection" else "values"
+                kind: Kind = "image" if task == "image-to-image" else "scores" if chances else plain
                 parts.append(Part(key, kind, piece.axis, piece.start, piece.stop))
     return parts
 

@@ -17,22 +17,24 @@ from tensorkiln.engine.errors import AccuracyError, CalibrationError, OptionErro
 from tensorkiln.engine.progress import KilnWarning, Progress, silent
 from tensorkiln.quantize import cache
 from tensorkiln.quantize.calibrate import Calibrator, counted
+from tensorkiln.quantize.drift import correct_drift
 from tensorkiln.quantize.emit import emit
 from tensorkiln.quantize.guard import Guard, Layers
 from tensorkiln.quantize.half import use_half
-from tensorkiln.quantize.judge import Judge
-from tensorkiln.quantize.network import pin_layers, survey
+from tensorkiln.quantize.judge import Judge, choose_judged
+from tensorkiln.quantize.network import Network, pin_layers, survey
 from tensorkiln.quantize.nodes import name
 from tensorkiln.quantize.observe import Observer, Watch
 from tensorkiln.quantize.options import Evaluator, PrecisionOptions, PrecisionResult, Range
 from tensorkiln.quantize.prequantized import is_quantized, restate
-from tensorkiln.quantize.samples import Samples, set_aside
+from tensorkiln.quantize.samples import Samples
 from tensorkiln.quantize.tables import format_cache
 
 _FEW_SAMPLES = 10
 _METRIC_DROP = 0.01  # of FP32's score, when the user gives a metric and no max_drop
-_FLOAT_ALLOWANCE = {"detection": 0.24}  # of the work, that the guard may move to float for an aim
-_USUAL_ALLOWANCE = 0.095
+# The share of the work that may be in float for the sake of an aim: to come nearer to it, and to reach it.
+_ALLOWANCES = {"detection": (0.24, 0.45)}
+_USUAL_ALLOWANCE = (0.095, 0.095)
 _MOVED = "the accuracy guard moved it to float"
 
 
@@ -75,12 +77,14 @@ class _Job:
         if precision == "fp32":
             return PrecisionResult(model, precision, {"accuracy": {"measured": False}, "calibration": None})
         extremes: dict[str, Range] = {}
+        network, judge = self._survey(), None
         if self.samples.all:
             groups = counted(self.samples, self.samples.all, self.progress, 0)
             extremes = Observer(self.model, Watch(), self.evaluate.compile).observe(groups).extremes
+            judged = choose_judged(self.samples.all, network.work, ())
+            judge = Judge(self.model, self.evaluate.compile, self.samples, judged, options.task)
         use_half(model, extremes)
-        network = survey(self.model, self.evaluate.compile, None)
-        guard = Guard(network, frozenset(), lambda _: model, self._judge(), self._metric(), self.progress)
+        guard = self._guard(network, frozenset(), lambda _: model, judge, corrects=False)
         accuracy = self._enforce(guard)[1]
         calibration = self._ranges_report(extremes, extremes) | {"source": "data"} if extremes else None
         return PrecisionResult(model, precision, {"accuracy": accuracy, "calibration": calibration})
@@ -96,14 +100,12 @@ class _Job:
                 f"INT8 needs calibration data, a calibration cache or a model with Q/DQ nodes.{absent}",
                 hint="Give sample inputs with calibration= (--calib), or build in fp16, which needs none.",
             )
-        feeds = next(samples.groups(samples.all)).feeds if samples.all else None
-        network = survey(self.model, self.evaluate.compile, feeds)
+        network = self._survey()
         calibrator = Calibrator(network, options, table, self.evaluate.compile, self.progress)
         if 0 < len(samples.all) < _FEW_SAMPLES:
             count = f"{len(samples.all)} sample{'s' * (len(samples.all) > 1)}"
             _warn(f"Calibrating on only {count}. Other inputs may be clipped; a hundred or more is best.")
-        judge = self._judge()
-        calibration = calibrator.from_data(samples, judge) if judge else calibrator.from_table()
+        calibration, judge = calibrator.from_data(samples) if samples.all else (calibrator.from_table(), None)
         layers = frozenset(network.candidates) - calibration.unranged.keys()
 
         def make(integers: Layers) -> ir.Model:
@@ -114,7 +116,8 @@ class _Job:
             use_half(model, calibration.extremes)
             return model
 
-        moved, accuracy = self._enforce(Guard(network, layers, make, judge, self._metric(), self.progress))
+        guard = self._guard(network, layers, make, judge, corrects=options.method == "auto")
+        moved, accuracy = self._enforce(guard)
         accuracy["moved_to_float"] = [key for key in network.layers if key in moved]
         if moved == layers:
             why = "none met the accuracy budget" if layers else "the model has none that can"
@@ -125,14 +128,28 @@ class _Job:
         if judge and table is None and options.cache is not None and not isinstance(options.cache, bytes):
             new_cache = Path(options.cache).expanduser(), format_cache(report["ranges"], options.method)
         report_ = {"accuracy": accuracy, "calibration": report}
-        return PrecisionResult(make(layers - moved), "int8", report_, new_cache=new_cache)
+        return PrecisionResult(guard.model(moved), "int8", report_, new_cache=new_cache)
 
-    def _judge(self) -> Judge | None:
-        if not self.samples.all:
-            return None
-        max_drop = self.options.max_drop if self.evaluate.metric is None else None
-        held_out = set_aside(self.samples.all)[1]
-        return Judge(self.model, self.evaluate.compile, self.samples, held_out, self.options.task, max_drop)
+    def _survey(self) -> Network:
+        first = next(self.samples.groups(self.samples.all), None)
+        return survey(self.model, self.evaluate.compile, first.feeds if first else None)
+
+    def _guard(
+        self,
+        network: Network,
+        layers: Layers,
+        make: Callable[[Layers], ir.Model],
+        judge: Judge | None,
+        corrects: bool,
+    ) -> Guard:
+        def polish(model: ir.Model, integers: Layers) -> ir.Model | None:
+            if not corrects:
+                return None
+            return correct_drift(network, model, integers, self.samples, self.evaluate.compile, self.progress)
+
+        metric = self._metric()
+        max_drop = None if metric else self.options.max_drop
+        return Guard(network, layers, make, polish, judge, metric, max_drop, self.progress)
 
     def _metric(self) -> Callable[[ir.Model], float] | None:
         metric = self.evaluate.metric
@@ -177,7 +194,8 @@ class _Job:
                 raise _missed(f"at best, the {min(tried, key=lambda verdict: verdict.noise).describe()}")
             if not met:
                 raise _missed(f"even in float, the {guard.verdict(moved).describe()}")
-            moved = guard.approach(moved, _FLOAT_ALLOWANCE.get(judge.task, _USUAL_ALLOWANCE))
+            moved = guard.approach(moved, *_ALLOWANCES.get(judge.task, _USUAL_ALLOWANCE))
+            guard.refine(moved)
         elif max_drop is not None:
             raise OptionError(
                 "max_drop needs something to measure.", hint="Give calibration data, or a metric."
@@ -185,7 +203,7 @@ class _Job:
         if judge is not None:
             verdict = guard.verdict(moved)
             snr = min((finding.snr_db for finding in verdict.findings), default=0.0)
-            report |= {"task": judge.task, "samples": len(judge.held_out), "snr_db": round(snr, 2)}
+            report |= {"task": judge.task, "samples": len(judge.judged), "snr_db": round(snr, 2)}
             report["outputs"] = verdict.report()
         return moved, report
 

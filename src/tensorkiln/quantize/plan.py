@@ -26,6 +26,11 @@ class Grid:
     zero_point: int
     dtype: str
 
+    @property
+    def span(self) -> Range:
+        limits = np.iinfo(self.dtype)
+        return (limits.min - self.zero_point) * self.scale, (limits.max - self.zero_point) * self.scale
+
     @classmethod
     def covering(cls, low: float, high: float) -> Self:
         """uint8 for a tensor that is never negative; else int8 with an even zero point, which GPUs add faster."""
@@ -40,16 +45,21 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Any set of layers can be taken from a plan to run in integers; the others then stay in float.
+class Storage:
+    """How tensors are held: as (value − offset) / factor by channel, and then rounded within a range."""
 
-    A tensor in `factors` is stored divided by them, and its entry in `ranges` is of the stored values.
-    """
-
-    ranges: dict[str, Range]
-    weights: dict[str, RoundedWeights]
+    ranges: dict[str, Range]  # of the stored values
     factors: dict[str, Array] = field(default_factory=dict)
+    offsets: dict[str, Array] = field(default_factory=dict)  # only of tensors that have factors
     multiplied: frozenset[str] = frozenset()  # tensors that take their factors from a Mul, not from weights
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Any set of layers can be taken from a plan to run in integers; the others then stay in float."""
+
+    storage: Storage
+    weights: dict[str, RoundedWeights]
 
 
 def share_grids(network: Network, placement: Placement, ranges: Mapping[str, Range]) -> dict[str, Grid]:

@@ -63,8 +63,10 @@ def weight_steps(matrix: Array) -> Array:
     return np.where(live, steps, steps.max() if live.any() else np.float32(2**-16))
 
 
-def round_weights(layer: WeightedLayer, factors: Array, inputs: LayerInputs | None) -> RoundedWeights:
-    """Rounds for data whose channels were divided by `factors`. Without `inputs`, each weight goes to the nearest."""
+def round_weights(
+    layer: WeightedLayer, factors: Array, offsets: Array, inputs: LayerInputs | None
+) -> RoundedWeights:
+    """For data stored as (value − offset) / factor. Without `inputs`, each weight goes to the nearest."""
     columns = layer.per_column(factors).astype(np.float32)
     matrix = layer.matrix() * columns
     steps = weight_steps(matrix)
@@ -75,7 +77,7 @@ def round_weights(layer: WeightedLayer, factors: Array, inputs: LayerInputs | No
         integers = _compensate(exact, np.broadcast_to(columns, (len(exact), 1, exact.shape[2])), inputs.lower)
     shift = np.zeros(steps.size, np.float32)
     if inputs is not None:
-        means = (inputs.mean[:, None] / columns).astype(np.float32)
+        means = ((inputs.mean[:, None] - layer.per_column(offsets)) / columns).astype(np.float32)
         shift = ((exact - integers) @ means.swapaxes(1, 2) * steps).reshape(-1)
     return RoundedWeights(layer.from_matrix(integers.astype(np.int8)), steps.reshape(-1), shift)
 

@@ -83,6 +83,12 @@ class Peaks:
         ]
         return cls(_largest(np.stack(sides)), rows if by_row else 1, array.size // count)
 
+    def centred(self) -> tuple[Array, Peaks]:
+        """The middle of each channel's range, and the peaks about it."""
+        middle = (self.tops[0, 0] - self.tops[1, 0]) / 2
+        tops = np.maximum(self.tops - np.stack([middle, -middle])[:, None], 0)
+        return middle, Peaks(tops, self.samples, self.values)
+
     def merge(self, other: Self) -> None:
         self.tops = _largest(np.concatenate([self.tops, other.tops], axis=1))
         self.samples += other.samples
@@ -166,6 +172,9 @@ class Statistics:
     histograms: dict[str, Histogram] = field(default_factory=dict)
     moments: dict[str, Moments] = field(default_factory=dict)
     grids: dict[str, frozenset[float]] = field(default_factory=dict)
+    records: dict[str, tuple[float, bytes]] = field(
+        default_factory=dict
+    )  # the largest magnitude, and its sample
 
     def widen(self, tensor: str, low: float, high: float) -> None:
         known = self.extremes.get(tensor, (math.inf, -math.inf))
@@ -178,6 +187,8 @@ class Statistics:
             self.widen(tensor, low, high)
         for tensor, steps in other.grids.items():
             self.grids[tensor] = self.grids.get(tensor, steps) & steps
+        for tensor, record in other.records.items():
+            self.records[tensor] = max(self.records.get(tensor, record), record)
         for kind in ("peaks", "histograms", "moments"):
             mine = getattr(self, kind)
             for key, theirs in getattr(other, kind).items():

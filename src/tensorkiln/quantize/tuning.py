@@ -7,18 +7,20 @@ kind matters at the model's output is not known here, so a `Recipe` weighs them 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkiln.engine.weights import Array
-from tensorkiln.quantize.channels import Family
+from tensorkiln.quantize.channels import Family, ceiling, find_centrable
 from tensorkiln.quantize.layers import WeightedLayer
 from tensorkiln.quantize.network import Network
-from tensorkiln.quantize.nodes import name
+from tensorkiln.quantize.nodes import activations, name
 from tensorkiln.quantize.options import Range
 from tensorkiln.quantize.placement import Placement
+from tensorkiln.quantize.plan import Storage
 from tensorkiln.quantize.rounding import LayerInputs
 from tensorkiln.quantize.statistics import Peaks, Statistics
 
@@ -33,13 +35,6 @@ class Recipe:
     strengths: tuple[float, ...]  # how much of each channel's range may move into the weights
     clipping: float  # the number of values that a clipped peak stands for
     weights: float  # the weight of the weights' error
-
-
-@dataclass(frozen=True)
-class Tuned:
-    ranges: dict[str, Range]
-    factors: dict[str, Array]
-    multiplied: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -81,17 +76,24 @@ class Tuner:
         inputs: Mapping[str, LayerInputs],
     ) -> None:
         self._placement, self._families = placement, families
+        self._centrable = find_centrable(network, families)
+        self._ceilings = {name(value): ceiling(network, value) for value in activations(network.model.graph)}
         self._readers: dict[str, list[_Reader]] = {}
         for key in inputs:
             reader = _Reader.of(network.layers[key], inputs[key])
             self._readers.setdefault(reader.data, []).append(reader)
 
-    def tune(self, statistics: Statistics, recipe: Recipe) -> Tuned:
+    def tune(self, statistics: Statistics, recipe: Recipe) -> Storage:
         ranges, factors, multiplied = {}, {}, set[str]()
+        offsets = {}
+        statistics = dataclasses.replace(statistics, peaks=dict(statistics.peaks))
+        for key in self._centrable if recipe.strengths else ():
+            if key in statistics.peaks:
+                offsets[key], statistics.peaks[key] = statistics.peaks[key].centred()
         for family in self._families:
             chosen, found = self._tune_family(family, statistics, recipe)
             ranges.update(found)
-            if (chosen != 1).any():
+            if (chosen != 1).any() or offsets.keys() & found.keys():
                 factors.update({key: chosen[channels] for key, channels in family.channels.items()})
                 multiplied.update(family.multiplied)
         for key, peaks in statistics.peaks.items():
@@ -103,7 +105,7 @@ class Tuner:
                     (r.gains for r in self._readers.get(key, ()) if r.gains.size == ones.size), ones * _TINY
                 )
                 ranges[key] = _best_range(peaks, ones, ones, gains, recipe)[1]
-        return Tuned(ranges, factors, frozenset(multiplied))
+        return Storage(ranges, factors, offsets, frozenset(multiplied))
 
     def _tune_family(
         self, family: Family, statistics: Statistics, recipe: Recipe
@@ -133,10 +135,16 @@ class Tuner:
         usable = readers and statistics.samples > 1 and not statistics.grids.keys() & channels.keys()
         strength = min(recipe.strengths, key=error) if usable and recipe.strengths else None
         first, second = _factors(tops, family.origins, strength)
-        return first.astype(np.float32), {
+        ranges = {
             key: _best_range(statistics.peaks[key], first[ids], second[ids], gains[ids] + _TINY, recipe)[1]
             for key, ids in channels.items()
         }
+        bound = self._ceilings[roots[0]] if len(roots) == 1 and roots == family.multiplied else None
+        if bound and (first != 1).any() and ranges[roots[0]][1] > 0:
+            # Stored up to the Clip's own bound, so that the factors can move ahead of the Clip.
+            first = _recordable(np.minimum(first * ranges[roots[0]][1] / bound, 1))
+            ranges = dict.fromkeys(ranges, (0.0, bound))
+        return first.astype(np.float32), ranges
 
 
 def _factors(tops: Array, origins: Array, strength: float | None) -> Array:
@@ -155,8 +163,12 @@ def _factors(tops: Array, origins: Array, strength: float | None) -> Array:
             sizes[:, origins == origin] = block.max() ** (1 - strength) * block**strength
         else:
             sizes[:, origins == origin] = tops.max()
-    factors = np.maximum(sizes / sizes.max(), _SMALLEST_FACTOR)
-    return factors.astype(np.float16).astype(np.float64)  # the portable graph records them in half precision
+    return _recordable(sizes / sizes.max())
+
+
+def _recordable(factors: Array) -> Array:
+    """The portable graph records factors in half precision."""
+    return np.maximum(factors, _SMALLEST_FACTOR).astype(np.float16).astype(np.float64)
 
 
 def _best_range(

@@ -1,0 +1,172 @@
+"""`tensorkiln compare`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorkiln.cli import console, options
+from tensorkiln.engine.atomic import atomic_write, require_writable
+from tensorkiln.engine.errors import KilnError, ModelError
+from tensorkiln.engine.progress import Progress
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from tensorkiln.runtime.engine import Engine
+    from tensorkiln.runtime.pictures import Preprocess
+
+
+def _setting(metavar: str, what: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{what} Default: as the engine was built.", show_default=False)
+
+
+def compare(
+    engine: options.EnginePath,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="The model that the engine was built from.")],
+    data: Annotated[
+        str,
+        typer.Option("--data", metavar="DATA", help="A folder or list of pictures, or a .npy or .npz file."),
+    ],
+    weights: Annotated[str | None, typer.Option(metavar="FILE", help="Of a Caffe or Darknet model.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")] = None,
+    top: Annotated[int, typer.Option(min=0, metavar="N", help="How many layers to list; 0 for all.")] = 15,
+    scale: Annotated[str | None, _setting("X", "Pixels are multiplied by this.")] = None,
+    mean: Annotated[str | None, _setting("R,G,B", "Then this is subtracted.")] = None,
+    std: Annotated[str | None, _setting("R,G,B", "Then they are divided by this.")] = None,
+    bgr: Annotated[bool | None, typer.Option("--bgr/--rgb", help="The order of the channels.")] = None,
+    resize: Annotated[str | None, _setting("HOW", "How pictures are resized.")] = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Measure an engine against its FP32 model: error by output and by layer, and inputs out of range."""
+    from tensorkiln.builder.loading import load
+    from tensorkiln.runtime.pictures import Preprocess
+
+    if html is not None:
+        require_writable(html, not_over=(engine, model, weights, data))
+    given = {"scale": scale, "mean": mean, "std": std, "bgr": bgr, "resize": resize}
+    with load(engine, device) as loaded, console.progress_display(quiet) as progress:
+        settings = (loaded.preprocess or Preprocess()).to_dict()
+        pictures = Preprocess.of(settings | {key: value for key, value in given.items() if value is not None})
+        progress("Reading the model", 0, None)
+        result = {"engine": engine.name, "model": Path(model).name}
+        result |= _measure(
+            loaded, _source(loaded, model, weights), data, pictures, html is not None, progress
+        )
+    if html is not None:
+        from tensorkiln.quantize.page import render_page
+
+        with atomic_write(html) as file:
+            file.write(render_page(result).encode(errors="replace"))
+    if as_json:
+        console.say_json(result)
+    else:
+        _say(result, top)
+
+
+def _source(engine: Engine, model: str, weights: str | None) -> ir.Model:
+    """The model, cut where the engine was."""
+    from tensorkiln import frontends, graph
+
+    inputs, outputs = ([spec.name for spec in specs] for specs in (engine.inputs, engine.outputs))
+    shapes = {spec.name: spec.range for spec in engine.inputs if spec.range}
+    random = bool(engine.report.get("source", {}).get("random_weights"))
+    source = frontends.read_model(model, weights=weights, random_weights=random).model if not shapes else None
+    ends = source and [
+        [value.name for value in values] for values in (source.graph.inputs, source.graph.outputs)
+    ]
+    if source is None or ends != [inputs, outputs]:
+        try:
+            cut = {"inputs": inputs, "outputs": outputs, "shapes": shapes}
+            source = frontends.read_model(model, weights=weights, random_weights=random, **cut).model
+        except KilnError as error:
+            raise ModelError(
+                f"{model} cannot be read with the engine's inputs and outputs. {error.message}",
+                hint="Name the model that the engine was built from.",
+            ) from error
+    return graph.clean(source)
+
+
+def _measure(
+    engine: Engine, source: ir.Model, data: str, pictures: Preprocess, timed: bool, progress: Progress
+) -> dict[str, Any]:
+    from tensorkiln.backends.portable import unpack_graph
+    from tensorkiln.builder.verify import plain_program
+    from tensorkiln.quantize.compare import Comparison
+    from tensorkiln.quantize.samples import Samples
+    from tensorkiln.runtime.timing import profile_engine
+
+    portable, report = unpack_graph(engine._data.graph, engine._data.tensors), engine.report
+    shapes = {spec.name: spec.range for spec in engine.inputs if spec.range}
+    with contextlib.closing(Samples(portable, shapes, pictures.apply)) as samples:
+        samples.read(data, progress)
+        result = Comparison(
+            source, portable, engine.run, report, samples, lambda model: plain_program(model).run, progress
+        ).report()
+        times = profile_engine(engine, next(samples.groups(samples.all)).feeds) if timed else []
+    facts = {
+        "precision": engine.precision,
+        "device": engine.device,
+        "int8_mac_fraction": report["int8_mac_fraction"],
+    }
+    return facts | result | {"times": [dataclasses.asdict(row) for row in times]}
+
+
+def _say(result: Mapping[str, Any], top: int) -> None:
+    console.say(
+        f"{result['engine']} ({result['precision']}, {result['device']}) on {result['samples']} samples"
+    )
+    layers = result["layers"][: top or None]
+    tables = {
+        ("output", "SNR, dB", "largest error", ""): [
+            (
+                row["name"],
+                f"{row['snr_db']:.1f}",
+                f"{row['max_error']:.4g}",
+                _other_shapes(row["other_shapes"]),
+            )
+            for row in result["outputs"]
+        ],
+        ("part", "value", "default limit", f"measure ({result['task']})"): [
+            (row["output"], f"{row['value']:.3g}", row["limit"], row["measure"]) for row in result["measures"]
+        ],
+        (
+            f"layer (worst {len(layers)} of {len(result['layers'])})",
+            "SNR, dB",
+            "lost, dB",
+            "precision",
+            "op",
+        ): [
+            (row["name"], f"{row['snr_db']:.1f}", _decibels(row["lost_db"]), row["precision"], row["op"])
+            for row in layers
+        ],
+        ("input", "calibrated range", "this data", "outside"): [
+            (row["name"], _span(row["range"]), _span(row["seen"]), f"{row['outside']:.2%}")
+            for row in result["inputs"]
+        ],
+    }
+    for header, rows in tables.items():
+        if rows:
+            console.say()
+            console.say_table([header, *rows], right=(1, 2))
+    for warning in result["warnings"]:
+        console.say(f"\n{warning}")
+
+
+def _other_shapes(count: int) -> str:
+    return f"{count} runs gave another shape, and are left out" if count else ""
+
+
+def _decibels(value: float | None) -> str:
+    return "" if value is None else f"{value:.1f}"
+
+
+def _span(ends: list[float]) -> str:
+    return f"{ends[0]:.4g} to {ends[1]:.4g}"

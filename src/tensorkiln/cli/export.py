@@ -1,0 +1,97 @@
+"""`tensorkiln export`."""
+
+from __future__ import annotations
+
+import enum
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorkiln.cli import console, options
+from tensorkiln.engine.atomic import atomic_write, require_writable
+from tensorkiln.engine.errors import OptionError, WriteError
+from tensorkiln.engine.progress import KilnWarning
+
+if TYPE_CHECKING:
+    from tensorkiln.engine.schema import EngineData
+
+_LARGEST_MODEL = 2**31 - 2**24  # bytes of weights that one protobuf can hold beside its graph
+
+
+class Runtime(enum.StrEnum):
+    TENSORRT = "tensorrt"
+    ONNXRUNTIME = "onnxruntime"
+
+
+def export(
+    engine: options.EnginePath,
+    onnx: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the model, with Q/DQ nodes.")
+    ] = None,
+    runtime: Annotated[
+        Runtime, typer.Option("--for", case_sensitive=False, help="The runtime whose rules the model keeps.")
+    ] = Runtime.ONNXRUNTIME,
+    cache: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a TensorRT calibration cache of the source model."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write an engine as an ONNX model for another runtime, or its ranges as a calibration cache."""
+    from tensorkiln.engine.file import read_engine
+
+    if onnx is None and cache is None:
+        raise typer.BadParameter("Give --onnx FILE, --cache FILE, or both.")
+    if onnx is not None and cache is not None and onnx.resolve() == cache.resolve():
+        raise OptionError(f"--onnx and --cache both name {onnx}.", hint="Give each its own file.")
+    for path in filter(None, (onnx, cache)):
+        require_writable(path, not_over=(engine,))
+    data = read_engine(engine)
+    contents = {cache: _cache(data)} if cache else {}
+    contents |= {onnx: _model(data, runtime)} if onnx else {}
+    for path, content in contents.items():
+        with atomic_write(path) as file:
+            file.write(content)
+        if not as_json:
+            console.say(
+                f"Wrote {path}, " + (f"a model for {runtime}" if path == onnx else "a calibration cache")
+            )
+    if as_json:
+        console.say_json(
+            {"onnx": onnx and str(onnx), "for": onnx and str(runtime), "cache": cache and str(cache)}
+        )
+
+
+def _cache(data: EngineData) -> bytes:
+    from tensorkiln.quantize.tables import format_cache
+
+    calibration = data.report.get("calibration") or {}
+    if not calibration.get("ranges"):
+        raise OptionError(
+            f"This {data.precision} engine was not calibrated, so it has no ranges to write as a cache.",
+            hint="Build it from the float model with --calib DATA. A model with its own Q/DQ nodes needs no cache.",
+        )
+    return format_cache(calibration["ranges"], calibration.get("method") or "minmax")
+
+
+def _model(data: EngineData, runtime: Runtime) -> bytes:
+    import onnx_ir as ir
+
+    from tensorkiln.backends.portable import unpack_graph
+    from tensorkiln.quantize.export import for_onnxruntime, for_tensorrt
+
+    portable = unpack_graph(data.graph, data.tensors)
+    if data.precision != "int8":
+        warnings.warn(
+            f"The engine is {data.precision}, so the model is in float32.", KilnWarning, stacklevel=2
+        )
+    ranges = (data.report.get("calibration") or {}).get("ranges", {})
+    model = for_tensorrt(portable) if runtime is Runtime.TENSORRT else for_onnxruntime(portable, ranges)
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_MODEL:
+        raise WriteError(
+            "The model's weights pass the 2 GiB that one ONNX file holds.", "Export --cache instead."
+        )
+    return ir.to_proto(model).SerializeToString(deterministic=True)
