@@ -18,7 +18,7 @@ def pictures(count, shape, seed):
     return result
 
 
-def _settle(network):
+def settle(network):
     """Gives each batch norm the statistics of its input, and makes residual branches small, as trained."""
     for name, module in network.named_modules():
         if isinstance(module, nn.BatchNorm2d):
@@ -39,11 +39,11 @@ def _keep_variance(network):
 
 
 def resnet50():
-    return _settle(torchvision.models.resnet50())
+    return settle(torchvision.models.resnet50())
 
 
 def mobilenet_v2():
-    return _settle(torchvision.models.mobilenet_v2())
+    return settle(torchvision.models.mobilenet_v2())
 
 
 def vit_b_16():
@@ -76,7 +76,7 @@ class RetinaNetHeads(nn.Module):
     def __init__(self):
         super().__init__()
         self.detector = detection.retinanet_resnet50_fpn(weights=None, weights_backbone=None)
-        _settle(self.detector.backbone)
+        settle(self.detector.backbone)
         _keep_variance(self.detector.head)
         self.detector.head.classification_head.cls_logits.weight *= 0.3
         self.detector.head.regression_head.bbox_reg.weight *= 0.1
@@ -100,7 +100,7 @@ class MaskRcnn(nn.Module):
     def __init__(self):
         super().__init__()
         self.detector = detection.maskrcnn_resnet50_fpn(weights=None, weights_backbone=None)
-        _settle(self.detector.backbone)
+        settle(self.detector.backbone)
         rpn, heads = self.detector.rpn.head, self.detector.roi_heads
         _keep_variance(rpn)
         _keep_variance(heads)

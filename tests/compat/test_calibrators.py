@@ -7,7 +7,8 @@ import pytest
 
 import tensorkiln.compat.tensorrt as trt
 from tensorkiln.compat.standins import pycuda_driver as cuda
-from tests.support.trt import Calibrator, Session, decibels, infer, normal, reference, small_model
+from tests.support.samples import decibels
+from tests.support.trt import Calibrator, Session, infer, normal, reference, small_model
 
 DATA = normal(12, 3, 12, 12, seed=3)
 (WANTED,) = reference(small_model(), {"x": DATA[:2]})

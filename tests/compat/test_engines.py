@@ -10,7 +10,8 @@ import pytest
 import tensorkiln as tk
 import tensorkiln.compat.tensorrt as trt
 from tensorkiln.compat.standins import pycuda_driver as cuda
-from tests.support.trt import Calibrator, Log, Session, decibels, infer, normal, reference, small_model
+from tests.support.samples import decibels
+from tests.support.trt import Calibrator, Log, Session, infer, normal, reference, small_model
 
 X = normal(3, 3, 12, 12, seed=5)
 (Y,) = reference(small_model(), {"x": X})

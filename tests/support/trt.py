@@ -6,6 +6,7 @@ from onnx import numpy_helper
 
 import tensorkiln.compat.tensorrt as trt
 from tensorkiln.compat.standins import pycuda_driver as cuda
+from tests.support.samples import onnx_runtime_result
 
 EXPLICIT = 1
 NETWORK = """<ir_version: 8, opset_import: ["": 13]>
@@ -30,14 +31,7 @@ def small_model(batch="n", seed=0):
 
 
 def reference(model, feeds):
-    import onnxruntime
-
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-
-
-def decibels(found, wanted):
-    assert found.shape == wanted.shape
-    return 20 * np.log10(np.linalg.norm(wanted) / max(np.linalg.norm(found - wanted), 1e-30))
+    return list(onnx_runtime_result(model, feeds).values())
 
 
 class Log(trt.ILogger):

@@ -13,6 +13,7 @@ from tensorkiln.cli import console
 
 # Nothing after the first argument that is not one of ours is looked at.
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
+_LAUNCHERS = (__name__, "tensorkiln.compat.script", "runpy")
 Version = Annotated[
     str,
     typer.Option(
@@ -39,7 +40,10 @@ def compat(
     try:
         run_script(target, context.args, module=module)
     except Exception as error:  # the script's own, and shown as Python would show it
-        traceback.print_exception(error)
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__") in _LAUNCHERS:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
         raise typer.Exit(1) from error
 
 

@@ -147,7 +147,7 @@ class CaffeParser(Logged):
         if self.plugin_factory or self.plugin_factory_ext or self.plugin_factory_v2:
             raise ModelError(
                 "A plugin factory cannot be used.",
-                hint="The SSD and SegNet layers are built in. Write others with tensorkiln.register_operator.",
+                hint="SSD and SegNet layers are built in. Write others with tensorkiln.register_operator.",
             )
         with self._logging_warnings():
             read = frontends.read_model(deploy, weights=model or None, random_weights=not model)

@@ -1,0 +1,60 @@
+"""TF-TRT's second converter, on a SavedModel with two signatures."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from tensorkiln.compat import trt_convert
+from tests.support.samples import decibels
+from tests.support.trt import normal
+
+pytestmark = pytest.mark.heavy
+X = normal(12, 8, 8, 3)
+
+SCRIPT = """
+import numpy as np, tensorflow as tf
+from tensorflow.python.compiler.tensorrt import trt_convert as trt
+
+class Model(tf.Module):
+    def __init__(self):
+        self.kernel = tf.Variable(tf.random.stateless_normal((3, 3, 3, 16), (0, 0)))
+    def features(self, picture):
+        return {"map": tf.nn.relu(tf.nn.conv2d(picture, self.kernel, 1, "SAME"))}
+
+model, x, spec = Model(), np.load("x.npy"), tf.TensorSpec((None, 8, 8, 3), name="picture")
+signatures = {
+    "serving_default": tf.function(lambda picture: {"negated": -picture}).get_concrete_function(spec),
+    "features": tf.function(model.features).get_concrete_function(spec),
+}
+tf.saved_model.save(model, "source", signatures)
+np.save("wanted.npy", model.features(x)["map"])
+
+assert tf.experimental.tensorrt.Converter is trt.TrtGraphConverterV2
+params = trt.DEFAULT_TRT_CONVERSION_PARAMS._replace(precision_mode=trt.TrtPrecisionMode.INT8)
+converter = trt.TrtGraphConverterV2("source", input_saved_model_signature_key="features", conversion_params=params)
+def input_fn():
+    yield from ((tf.constant(x[start : start + 4]),) for start in (0, 4, 8))
+function = converter.convert(calibration_input_fn=input_fn)
+converter.build(input_fn=input_fn)
+converter.save("converted")
+np.save("found.npy", function(picture=tf.constant(x))["map"].numpy())
+"""  # noqa: E501
+
+
+def test_a_script_converts_calibrates_builds_and_saves(tmp_path):
+    pytest.importorskip("tensorflow")
+    np.save(tmp_path / "x.npy", X)
+    (tmp_path / "script.py").write_text(SCRIPT)
+    subprocess.run([sys.executable, "-m", "tensorkiln", "compat", "script.py"], cwd=tmp_path, check=True)
+    found = np.load(tmp_path / "found.npy")
+    assert decibels(found, np.load(tmp_path / "wanted.npy")) > 35
+    loaded = trt_convert.load(tmp_path / "converted")
+    assert loaded.engine.precision == "int8"
+    np.testing.assert_array_equal(loaded.signatures["features"](X)["map"], found)
+    with pytest.raises(tk.ModelError, match="no signature 'feature'"):
+        trt_convert.TrtGraphConverterV2(str(tmp_path / "source"), None, "feature").convert()
+    with pytest.raises(ValueError, match="calibration_input_fn"):
+        trt_convert.TrtGraphConverterV2(str(tmp_path / "source"), precision_mode="INT8").convert()
