@@ -97,3 +97,25 @@ def requantized(b, x, scale, zero=0, dtype="int8"):
     """Q and then DQ."""
     grid = (np.float32(scale), np.array(zero, dtype))
     return b("DequantizeLinear", b("QuantizeLinear", x, *grid), *grid)
+
+
+def noise(*shape, dtype="float32"):
+    """The same numbers for the same shape."""
+    values = np.random.default_rng(shape).standard_normal(shape)
+    return (values * 50 if np.dtype(dtype).kind == "i" else values).astype(dtype)
+
+
+def assert_same(found, wanted, tolerance=2e-5):
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        slack = tolerance if theirs.dtype.kind == "f" else 0
+        np.testing.assert_allclose(ours, theirs, rtol=slack, atol=slack)
+
+
+def agrees(function, *inputs, exactly=False, tolerance=2e-5, **options):
+    """Checks `model_of(function, *inputs)` against ONNX Runtime, and returns the plan's tasks."""
+    model = model_of(function, *inputs)
+    arrays = [given[0] if isinstance(given, tuple) else given for given in inputs]
+    with running(model, **options) as call:
+        assert_same(call(*arrays), on_onnx_runtime(model, *arrays), 0 if exactly else tolerance)
+        return tasks(call.plan)

@@ -12,8 +12,9 @@ from unittest import mock
 
 import numpy as np
 import triton.language as tl
-from triton.runtime import interpreter
+from triton.runtime import JITFunction, interpreter
 
+from tensorkiln.backends.cuda.kernels import native
 from tensorkiln.backends.cuda.tuning import compiler
 from tensorkiln.engine.cuda_plan import Kernel
 from tests.support.fake_driver import FakeDriver
@@ -37,9 +38,29 @@ def softplus(x):
     return np.logaddexp(x.astype(np.float64), 0)
 
 
-SAME_NAME = "acos acosh asin asinh atan atanh cos cosh expm1 fmod log pow rint sin sinh tan tanh".split()
+SAME_NAME = [
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
+    "cos",
+    "cosh",
+    "expm1",
+    "fmod",
+    "log",
+    "pow",
+    "rint",
+    "sin",
+    "sinh",
+    "tan",
+    "tanh",
+]
 DEVICE = {
     "tl": tl,
+    "core": tl.core,
+    "running_sum": on_arrays(lambda x: np.cumsum(x, 1)),
     "libdevice": SimpleNamespace(
         **{name: on_arrays(getattr(np, name)) for name in SAME_NAME}, erf=on_arrays(np.vectorize(math.erf))
     ),
@@ -73,20 +94,22 @@ def argument(kind, value):
     )
 
 
-def whole_range(count):
-    return range(int(count.handle.data.item()) if isinstance(count, tl.tensor) else count)
+def whole_range(*ends):
+    return range(*(int(end.handle.data.item()) if isinstance(end, tl.tensor) else end for end in ends))
 
 
 def load_kernel(image, name):
     text, signature = json.loads(bytes(image).rstrip(b"\0"))
     names = {**DEVICE, "range": whole_range}
-    exec(text, names)
+    exec(text.replace("@triton.jit", ""), names)
     function = names[name]
 
     def run(blocks, args):
         builder = interpreter.interpreter_builder
         scope = interpreter._patch_lang(function)
+        plain_calls = mock.patch.object(JITFunction, "__call__", lambda self, *a, **k: self.fn(*a, **k))
         try:
+            plain_calls.start()
             values = [
                 argument(kind, ctypes.c_int64(value).value)
                 for kind, value in zip(signature, args, strict=False)
@@ -97,6 +120,7 @@ def load_kernel(image, name):
                 with np.errstate(all="ignore"):
                     function(*values)
         finally:
+            plain_calls.stop()
             scope.restore()
 
     return [8 if "*" in kind else 4 for kind in signature] + [8, 8], run
@@ -105,5 +129,9 @@ def load_kernel(image, name):
 @contextlib.contextmanager
 def interpreted_gpu():
     """Inside, `tk.build(..., device="cuda", tune=False)` gives an engine whose kernels are interpreted."""
-    with mock.patch.object(compiler, "compile_kernels", as_text), FakeDriver(load_kernel) as driver:
+    with (
+        mock.patch.object(compiler, "compile_kernels", as_text),
+        mock.patch.object(native, "compiler_version", lambda: None),
+        FakeDriver(load_kernel) as driver,
+    ):
         yield driver

@@ -194,6 +194,7 @@ def _check_segment(segment: GpuSegment, kernels: Sequence[Kernel]) -> None:
     for port in ports:
         sane = port.dtype in STORED_DTYPES and len(port.shape) <= _MAX_RANK
         _require(sane, f"{port.name!r} is {port.dtype!r} with {len(port.shape)} dimensions on the GPU")
+    _check_found_sizes(segment)
     for index, part in enumerate(segment.scratch):
         _require(all(0 <= other < index for other in part.above), f"scratch {index} lies above {part.above}")
     buffers = len(ports) + len(segment.constants) + len(segment.scratch)
@@ -202,6 +203,18 @@ def _check_segment(segment: GpuSegment, kernels: Sequence[Kernel]) -> None:
     names = {size for port in segment.inputs for size in port.shape if isinstance(size, str)}
     for size in _sizes_in(segment):
         _check_size(size, names, _MAX_FORMULA_DEPTH)
+
+
+def _check_found_sizes(segment: GpuSegment) -> None:
+    counted = [port for port in segment.outputs if port.found]
+    if counted or segment.late_conditions:
+        _require(segment.outputs, "a segment has late conditions and no output")
+        last = segment.outputs[-1]
+        length = last.shape[0] if last.dtype == "int32" and len(last.shape) == 1 and not last.found else None
+        _require(isinstance(length, int), f"{last.name!r} is no list of sizes")
+        for port in counted:
+            held = len(port.found) == len(port.shape) and isinstance(length, int) and max(port.found) < length
+            _require(held, f"{port.name!r} finds its sizes at {port.found}")
 
 
 def _check_task(task: Task, index: int, kernels: int, buffers: int) -> None:

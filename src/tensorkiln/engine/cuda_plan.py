@@ -23,11 +23,16 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output of a segment: dense, row-major, and in memory that the caller chooses."""
+    """An input or output of a segment: dense, row-major, and in memory that the caller chooses.
+
+    Where an output's shape depends on the data, `shape` is the most that it can be. `found` then says, for each
+    axis, which element of the segment's last output holds the real size, or has -1 where `shape` does.
+    """
 
     name: str
     dtype: str
     shape: tuple[Size, ...]
+    found: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ class GpuSegment:
     scratch: tuple[Scratch, ...]
     tasks: tuple[Task, ...]
     conditions: tuple[Condition, ...]
+    late_conditions: tuple[str, ...] = ()  # each is broken if that element of the last output is negative
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
+from tensorkiln.backends.cuda.lowering.walker import found_sizes
 from tensorkiln.backends.cuda.memory import Arena
+from tensorkiln.backends.cuda.program.counts import capacity, is_counted
 from tensorkiln.backends.cuda.program.index import Atom, Call, Dim, Expr, never_negative, product, total
 from tensorkiln.backends.cuda.program.steps import Program, Step
 from tensorkiln.backends.cuda.program.storage import MOST_ELEMENTS, Stored
@@ -41,14 +44,16 @@ class Assembler:
         self._used = {}
         read = dict.fromkeys(stored for step in program.steps for stored in step.reads())
         constants = [stored for stored in read if stored.recipe is not None]
-        outputs = tuple(map(self._port, program.outputs))
+        found = found_sizes(program)
+        outputs = tuple(self._port(stored, found) for stored in program.outputs)
         scratch = tuple(map(Scratch, (self._size(stored.nbytes) for stored in arena.tensors), arena.above))
         conditions = tuple(
             Condition(Formula("<=", (0, self._size(limit))), message)
             for limit, message in _limits(program).items()
+            if not is_counted(limit)
         )
         for step in program.steps:
-            self._task(step, (), {})
+            self._task(step, (), defaultdict(int))
         inputs = self._with_owners([stored for stored in program.inputs if stored in read])
         numbers = {
             stored: n for n, stored in enumerate((*inputs, *program.outputs, *constants, *arena.tensors))
@@ -63,6 +68,7 @@ class Assembler:
                 for step, after in zip(program.steps, arena.after, strict=True)
             ),
             conditions,
+            tuple(message for limit, message in program.conditions.items() if is_counted(limit)),
         )
 
     def _with_owners(self, inputs: list[Stored]) -> list[Stored]:
@@ -75,14 +81,16 @@ class Assembler:
                 return inputs
             inputs = [*inputs, self._dimensions.owner(dim)]
 
-    def _port(self, stored: Stored) -> Port:
-        return Port(stored.name, stored.dtype, tuple(map(self._size, stored.shape)))
+    def _port(self, stored: Stored, found: Sequence[Expr] = ()) -> Port:
+        places = tuple(found.index(size) if is_counted(size) else -1 for size in stored.shape)
+        shape = tuple(map(self._size, stored.shape))
+        return Port(stored.name, stored.dtype, shape, places if is_counted(*stored.shape) else ())
 
     def _task(self, step: Step, after: tuple[int, ...], numbers: Mapping[Stored, int]) -> Task:
         launches = []
         for choice in self._choices[step]:
             args = [
-                Pointer(numbers.get(arg, 0)) if isinstance(arg, Stored) else Integer(self._size(arg))
+                Pointer(numbers[arg]) if isinstance(arg, Stored) else Integer(self._size(arg))
                 for arg in choice.candidate.arguments
             ]
             launches.append(
@@ -103,7 +111,7 @@ class Assembler:
     def _size(self, size: Expr) -> Size:
         terms = [
             _joined("*", [*map(self._atom, atoms), *[factor] * (factor != 1 or not atoms)])
-            for atoms, factor in size.terms
+            for atoms, factor in capacity(size).terms
         ]
         return _joined("+", terms or [0])
 
@@ -132,7 +140,8 @@ def _limits(program: Program) -> dict[Expr, str]:
     limits = dict(program.conditions)
     for step in program.steps:
         where = f"at the layer {step.layers[0]!r} " if step.layers else ""
-        for count in (step.size, *(product(stored.room) for stored in step.reads() + step.writes())):
+        sizes = (step.size, *(product(stored.room) for stored in step.reads() + step.writes()))
+        for count in map(capacity, sizes):
             if not never_negative(MOST_ELEMENTS - count):
                 message = f"A tensor {where}would have over 2³¹ elements. Use a smaller batch or input."
                 limits.setdefault(MOST_ELEMENTS - count, message)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.cuda.program.steps import Map, Step
+from tensorkiln.backends.cuda.program.steps import Step
 from tensorkiln.backends.cuda.program.storage import Stored, round_up
 
 _ALIGNMENT = 256
@@ -40,7 +40,7 @@ def plan_arena(steps: Sequence[Step], *, side_by_side: bool) -> Arena:
     for number, step in enumerate(steps):
         reads = step.reads()
         parents = {writer for stored in reads for writer in writers[stored]}
-        if number and (not side_by_side or (isinstance(step, Map) and step.overwrites)):
+        if number and not side_by_side:
             parents |= {number - 1}
         implied = 0
         for parent in parents:

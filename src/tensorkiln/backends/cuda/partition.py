@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
-from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
-from tensorkiln.backends.cuda.lowering.walker import Walker, is_constant
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsettledError, UnsupportedError
+from tensorkiln.backends.cuda.lowering.walker import Walker, is_constant, reads, with_branches
 from tensorkiln.backends.cuda.program.steps import Program
-from tensorkiln.graph import WEIGHTED, subgraphs
+from tensorkiln.graph import WEIGHTED
 
 _TAIL = "it follows a layer on the CPU, and too little work is left to go back to the GPU"
+_POSITIONS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 
 
 @dataclass
@@ -43,11 +44,13 @@ def partition(model: ir.Model, precision: str, dimensions: Dimensions) -> list[G
                 continue
             try:
                 walker.lower(node)
+            except UnsettledError:
+                waiting[node] = _TAIL
             except UnsupportedError as error:
                 refused[node] = str(error)
         if walker.nodes:
             runs.append(walker)
-        if not any(node.op_type in WEIGHTED for node in waiting):
+        if refused and not any(node.op_type in WEIGHTED for node in waiting):
             refused, waiting = {**refused, **waiting}, {}
         if refused:
             runs += [] if runs and isinstance(runs[-1], CpuPart) else [CpuPart()]
@@ -62,7 +65,7 @@ def partition(model: ir.Model, precision: str, dimensions: Dimensions) -> list[G
         if isinstance(run, CpuPart):
             parts.append(run)
             continue
-        own = set(run.nodes)
+        own = {inner for node in run.nodes for inner in with_branches(node)}
         leaving = [
             value
             for node in run.nodes
@@ -71,14 +74,9 @@ def partition(model: ir.Model, precision: str, dimensions: Dimensions) -> list[G
             or value in read_on_cpu
             or (value not in free and any(reader not in own for reader in value.consumers()))
         ]
-        parts.append(GpuPart(run.nodes, run.finish(leaving), half))
+        last = not any(isinstance(other, Walker) for other in runs[len(parts) + 1 :])
+        parts.append(GpuPart(run.nodes, run.finish(leaving, last=last), half))
     return parts
-
-
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """The node's inputs, and what its subgraphs take from the graph around them."""
-    inner = (each for graph in subgraphs(node) for each in graph.all_nodes())
-    return (value for each in (node, *inner) for value in each.inputs if value and value.graph is node.graph)
 
 
 def _is_pinned(node: ir.Node) -> bool:
@@ -87,12 +85,13 @@ def _is_pinned(node: ir.Node) -> bool:
 
 def _ahead_of_products(nodes: list[ir.Node]) -> set[ir.Node]:
     """The nodes whose results reach a convolution or a matrix product. What comes after, boxes and scores
-    for instance, is worth more in FP32 than it costs."""
+    for instance, is worth more in FP32 than it costs. So is what only picks positions."""
     ahead: set[ir.Node] = set()
     for node in reversed(nodes):
         if node in ahead or node.op_type in WEIGHTED:
             data = node.inputs[:1] if node.op_type in ("RoiAlign", "GridSample", "Resize") else node.inputs
-            ahead.update(source for value in data if value and (source := value.producer()))
+            numbers = (value for value in data if value and value.dtype not in _POSITIONS)
+            ahead.update(source for value in numbers if (source := value.producer()))
     return ahead
 
 

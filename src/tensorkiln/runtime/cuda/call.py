@@ -13,6 +13,7 @@ from tensorkiln.engine.errors import InputError
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.driver import check, cu
+from tensorkiln.runtime.cuda.layout import Layout
 from tensorkiln.runtime.cuda.memory import Block
 from tensorkiln.runtime.cuda.program import Instance, Program
 from tensorkiln.runtime.cuda.staging import Lane
@@ -78,7 +79,7 @@ class Call:
         instance = self._program.instance(index, tuple(shapes))
         ports = [self._on_device(port.name).address for port in segment.inputs]
         for output in instance.layout.outputs:
-            array = self._out.get(output.name)
+            array = None if output.found else self._out.get(output.name)
             if array is not None:
                 _check_out(output.name, array, output.shape, output.dtype)
             if isinstance(array, DeviceArray) and self._can_write(array):
@@ -93,6 +94,14 @@ class Call:
             self._program.capture(instance, ports, self.stream)
         else:
             self._ready = self._program.launch(instance, ports, self.stream, self._borrowed)
+        if instance.layout.finds_sizes:
+            self._trim(instance.layout)
+
+    def _trim(self, layout: Layout) -> None:
+        """Waits for the sizes that depend on the data. The outputs are dense at those sizes already."""
+        (sizes,) = self.fetch([layout.outputs[-1].name]).values()
+        for name, shape in layout.found_shapes(sizes.tolist()).items():
+            self._device[name].shape = shape
 
     def fetch(self, names: Sequence[str]) -> dict[str, Array]:
         """These tensors as NumPy arrays."""
@@ -167,7 +176,8 @@ class Call:
             if self._capturing:
                 raise InputError(
                     "A call that passes data through the host cannot be captured into a CUDA graph.",
-                    hint="Pass only GPU tensors, to an engine with no layer on the CPU.",
+                    hint="Pass only GPU tensors, to an engine with no layer on the CPU and no output whose size "
+                    "depends on the data.",
                 )
             self.lane = self._borrow_lane()
         return self.lane

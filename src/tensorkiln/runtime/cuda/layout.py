@@ -20,10 +20,13 @@ _INT32 = range(-(2**31), 2**31)
 
 @dataclass(frozen=True)
 class Output:
+    """With `found`, as in its port, the shape is only the most that it can be."""
+
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     nbytes: int
+    found: tuple[int, ...]
 
 
 class Layout:
@@ -47,7 +50,10 @@ class Layout:
                     f"The shapes {given} are too small: {port.name!r} would have the shape {shape}.",
                     hint="Pass a larger input.",
                 )
-            self.outputs.append(Output(port.name, shape, dtype, math.prod(shape) * dtype.itemsize))
+            self.outputs.append(
+                Output(port.name, shape, dtype, math.prod(shape) * dtype.itemsize, port.found)
+            )
+        self.finds_sizes = bool(segment.late_conditions) or any(port.found for port in segment.outputs)
         self.offsets: list[int] = []
         ends: list[int] = []
         for part in segment.scratch:
@@ -58,6 +64,22 @@ class Layout:
             next((launch for launch in task.launches if evaluate(launch.when, dims)), None)
             for task in segment.tasks
         ]
+
+    def found_shapes(self, sizes: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        """The real shapes of the outputs that depend on the data, given the segment's last output."""
+        for size, message in zip(sizes, self.segment.late_conditions, strict=False):
+            if size < 0:
+                raise InputError(
+                    "The sizes that this input gives rise to do not fit the model.", hint=message
+                )
+        return {
+            output.name: tuple(
+                most if place < 0 else min(max(sizes[place], 0), most)
+                for most, place in zip(output.shape, output.found, strict=True)
+            )
+            for output in self.outputs
+            if output.found
+        }
 
     def nodes(
         self, functions: Sequence[Function], ports: Sequence[int], constants: Sequence[int], arena: int

@@ -122,3 +122,8 @@ def combine_max(x, axis: tl.constexpr):
 @triton.jit
 def combine_min(x, axis: tl.constexpr):
     return tl.reduce(x, axis, _smaller, keep_dims=True)
+
+
+@triton.jit
+def running_sum(x):
+    return tl.cumsum(x, 1)

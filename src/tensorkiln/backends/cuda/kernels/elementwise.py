@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.kernels.access import narrowest, offsets, run_together
 from tensorkiln.backends.cuda.kernels.source import Candidate, Source
 from tensorkiln.backends.cuda.kernels.tile import Tile, extent_of, power_of_two, side
+from tensorkiln.backends.cuda.program.combining import Combining
 from tensorkiln.backends.cuda.program.index import Var, bound, ceil_div, unflatten
 from tensorkiln.backends.cuda.program.steps import Map
 from tensorkiln.backends.cuda.targets import Target
@@ -88,5 +89,5 @@ def write(step: Map, tactic: Tactic, target: Target) -> Candidate:
     for store in step.stores:
         tile.value(store.value)  # every load comes ahead of the first store, so that they overlap
     for store in step.stores:
-        tile.store(store)
+        tile.store(store, step.op if isinstance(step, Combining) else "")
     return source.finish("elementwise", blocks, str(tactic), tactic.warps)

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from tensorkiln.backends.cuda.kernels import dot, elementwise, reduction
+from tensorkiln.backends.cuda.kernels import dot, elementwise, reduction, routines
 from tensorkiln.backends.cuda.kernels.source import Candidate
+from tensorkiln.backends.cuda.program.combining import Combining
+from tensorkiln.backends.cuda.program.counts import is_counted
+from tensorkiln.backends.cuda.program.index import Expr
+from tensorkiln.backends.cuda.program.routine import Routine
 from tensorkiln.backends.cuda.program.steps import Dot, Map, Reduce, Step
 from tensorkiln.backends.cuda.targets import Target
 
-_FAMILIES = {Dot: dot, Map: elementwise, Reduce: reduction}
+_FAMILIES = {Dot: dot, Map: elementwise, Combining: elementwise, Reduce: reduction, Routine: routines}
+_NOT_WORTH_TIMING = 2**19  # a step this small, of a size that is only a guess, takes the time of a launch
 
 
-def candidates(step: Step, target: Target, dims: Mapping[str, int]) -> Iterator[Candidate]:
-    """Ways to run `step`, the best guess for `dims` first. Each is right for every size."""
+def candidates(step: Step, target: Target, dims: Mapping[str, int], named: str = "") -> Iterator[Candidate]:
+    """Ways to run `step`, the best guess for `dims` first, or only the one `named`. Each suits every size."""
     family = _FAMILIES[type(step)]
-    for tactic in family.tactics(step, target, dims):
-        yield family.write(step, tactic, target)
+    tactics = family.tactics(step, target, dims)
+    if is_counted(step.size) and step.size.usual <= _NOT_WORTH_TIMING and not isinstance(step, Dot):
+        tactics = tactics[:1]
+    for tactic in tactics:
+        if named not in ("", str(tactic)):
+            continue
+        candidate = family.write(step, tactic, target)
+        if not is_counted(candidate.blocks, *(arg for arg in candidate.arguments if isinstance(arg, Expr))):
+            yield candidate  # the host cannot pass a size that only the GPU knows

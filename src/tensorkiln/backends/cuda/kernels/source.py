@@ -14,6 +14,7 @@ from typing import Literal
 
 import numpy as np
 
+from tensorkiln.backends.cuda.program.counts import Count, capacity, is_counted
 from tensorkiln.backends.cuda.program.index import (
     Atom,
     Call,
@@ -23,12 +24,14 @@ from tensorkiln.backends.cuda.program.index import (
     Monomial,
     Var,
     expr,
+    minimum,
     never_negative,
 )
 from tensorkiln.backends.cuda.program.storage import Stored
 from tensorkiln.backends.cuda.targets import Target
 
 _LOOP = "loop"
+_MOST_SPARE_BLOCKS = 8192
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Source:
         self._sizes: dict[Expr, str] = {}
         self._must_wait = self._waited = False
         self._names = 0
+        self._guard: tuple[int, str] | None = None  # a line, and the number of lines ahead of it
 
     def line(self, text: str) -> None:
         (self._lines if self._loop is None else self._loop).append(text)
@@ -121,7 +125,20 @@ class Source:
         self._leaves[leaf] = code
 
     def block(self, count: Expr) -> Expr:
-        return expr(self.declare("block", count, "tl.program_id(0)"))
+        """The block's number. Where `count` depends on the data, blocks take none, one or several numbers."""
+        if not is_counted(count):
+            return expr(self.declare("block", count, "tl.program_id(0)"))
+        end = self.integer(count)
+        if never_negative(_MOST_SPARE_BLOCKS - capacity(count)):
+            self._lines.append("block = tl.program_id(0)")
+            self._guard = len(self._lines), f"if block < {end}:"
+        else:
+            self._guard = (
+                len(self._lines),
+                f"for block in range(tl.program_id(0), {end}, tl.num_programs(0)):",
+            )
+        self.bind(Var("block", count), Code("block"))
+        return expr(Var("block", count))
 
     @contextlib.contextmanager
     def loop(self, count: Expr) -> Iterator[Expr]:
@@ -144,8 +161,12 @@ class Source:
         return Code(self._pointers.setdefault(stored, f"p{len(self._pointers)}"))
 
     def store(self, address: Code, value: Code, mask: Code | None) -> None:
+        self.act(f"tl.store({address}, {value}, {mask})")
+
+    def act(self, text: str) -> None:
+        """A line that writes memory."""
         self._wait()
-        self.line(f"tl.store({address}, {value}, {mask})")
+        self.line(text)
 
     def _wait(self) -> None:
         if self._target.early_start and not self._waited:
@@ -217,17 +238,33 @@ class Source:
         """The host works out sizes. A common factor stays in the text, for Triton to see the alignment."""
         if size.number is not None:
             return Code(str(size.number))
+        if is_counted(size):
+            return self._counted(size)
         common = min(factor & -factor for _, factor in size.terms)
         name = Code(self._sizes.setdefault(size // common, f"s{len(self._sizes)}"))
         return name if common == 1 else self.assign(f"{{}} * {common}", name)
+
+    def _counted(self, size: Expr) -> Code:
+        terms = []
+        for atoms, factor in size.terms:
+            known = Expr({tuple(atom for atom in atoms if not is_counted(expr(atom))): factor})
+            parts = [self._atom(atom) for atom in atoms if is_counted(expr(atom))]
+            terms.append(self._joined(" * ", parts + [self._size(known)] * (known != 1 or not parts)))
+        return self._joined(" + ", terms)
+
+    def _joined(self, operator: str, parts: list[Code]) -> Code:
+        return parts[0] if len(parts) == 1 else self.assign(operator.join("{}" for _ in parts), *parts)
 
     def _product(self, atoms: Monomial, factor: int) -> Code:
         size = Expr({tuple(atom for atom in atoms if expr(atom).is_size): factor})
         parts = [self._atom(atom) for atom in atoms if not expr(atom).is_size]
         parts += [self._size(size)] if size != 1 else []
-        return parts[0] if len(parts) == 1 else self.assign(" * ".join("{}" for _ in parts), *parts)
+        return self._joined(" * ", parts)
 
     def _atom(self, atom: Atom) -> Code:
+        if isinstance(atom, Count):
+            assert isinstance(atom.holder, Stored)
+            return self.assign("tl.load({})", self.pointer(atom.holder))
         assert not isinstance(atom, Dim)
         if not isinstance(atom, Call):
             return self._leaves[atom]
@@ -241,7 +278,12 @@ class Source:
 
     def finish(self, name: str, blocks: Expr, tactic: str, warps: int, stages: int = 1) -> Candidate:
         names = [*self._pointers.values(), *self._sizes.values()]
-        text = "\n    ".join([f"def {name}({', '.join(names)}):", *self._lines]) + "\n"
+        lines = self._lines
+        if self._guard is not None:
+            start, guard = self._guard
+            lines = [*lines[:start], guard, *(f"    {line}" for line in lines[start:])]
+            blocks = minimum(capacity(blocks), _MOST_SPARE_BLOCKS)
+        text = "\n    ".join([f"def {name}({', '.join(names)}):", *lines]) + "\n"
         types = [_pointer_type(stored.dtype) for stored in self._pointers] + ["i32"] * len(self._sizes)
         kernel = KernelText(name, text, tuple(types), warps, stages, self._target.arch)
         return Candidate(kernel, (*self._pointers, *self._sizes), blocks, tactic)

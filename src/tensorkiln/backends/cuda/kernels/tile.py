@@ -44,6 +44,8 @@ _TEMPLATES = {
     "ne": "{} != {}",
     "select": "tl.where({}, {}, {})",
     "saturate": "saturate({})",
+    "shl": "{} << {}",
+    "shr": "{} >> {}",
 }
 _FLOAT_TEMPLATES = {
     **_TEMPLATES,
@@ -156,7 +158,7 @@ class Tile:
             f"tl.broadcast_to({{}}, {self.shape})", Code(code.text, code.varies | self.lanes)
         )
 
-    def store(self, store: Store) -> None:
+    def store(self, store: Store, atomic: str = "") -> None:
         source, target = self._source, store.target
         value = self._cast(self.value(store.value), store.value.dtype, target.dtype)
         if target.dtype == "bool":
@@ -168,7 +170,13 @@ class Tile:
             value = source.assign("tl.where({}, {}, 0)", real, value)
         address = self._address(target, store.index, whole=True)
         limits = self._limits((*store.limits, *inside(store.index, target.shape)))
-        source.store(address, value, source.mask([*self._edges(self.lanes, reach), *limits]))
+        mask = source.mask([*self._edges(self.lanes, reach), *limits])
+        if atomic:
+            source.act(
+                f'tl.atomic_{atomic}({address}, tl.broadcast_to({value}, {self.shape}), {mask}, "relaxed")'
+            )
+        else:
+            source.store(address, value, mask)
 
     def _load(self, load: Scalar, limits: Index, fill: Code | None, *, whole: bool = False) -> Code:
         source, stored = self._source, load.stored
@@ -276,6 +284,10 @@ class Tile:
                 return source.assign("largest_int8({}, {}, {})", *args)
             case "row":
                 return self._along_row(value)
+            case "running":
+                return source.assign("running_sum({})", self.whole(*value.args))
+            case "bits":
+                return source.assign("{}.to(tl.int32, bitcast=True)", *args)
         return source.assign(template(value.op, value.args[-1].dtype), *args)
 
     def _along_row(self, value: Scalar) -> Code:

@@ -1,6 +1,7 @@
 """From ONNX nodes to steps. Importing this package fills the table of rules."""
 
 from tensorkiln.backends.cuda.lowering import (
+    branches,
     gathering,
     movement,
     pointwise,
@@ -8,6 +9,23 @@ from tensorkiln.backends.cuda.lowering import (
     products,
     reductions,
     resize,
+    sampling,
+    scans,
+    sorting,
+    suppression,
 )
 
-__all__ = ["gathering", "movement", "pointwise", "pooling", "products", "reductions", "resize"]
+__all__ = [
+    "branches",
+    "gathering",
+    "movement",
+    "pointwise",
+    "pooling",
+    "products",
+    "reductions",
+    "resize",
+    "sampling",
+    "scans",
+    "sorting",
+    "suppression",
+]

@@ -18,6 +18,8 @@ from tensorkiln.backends.cuda.program.index import (
 )
 from tensorkiln.backends.cuda.program.scalar import Scalar
 
+_SHORT = 12
+
 
 def common_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
     shape = []
@@ -46,7 +48,9 @@ def _may_stretch(size: Expr) -> bool:
 def stretch(node: Node, tensor: Tensor, shape: Shape) -> Tensor:
     if tensor.shape == shape:
         return tensor
-    if product(shape).usual > tensor.size.usual:
+    # Computing a short formula of the inputs again costs less than a launch, and it has no producer to join.
+    short = len(tensor.values) <= _SHORT and all(stored.role == "input" for stored in tensor.sources)
+    if product(shape).usual > tensor.size.usual and not short:
         tensor = node.builder.cheap(tensor)
     lead = len(shape) - tensor.rank
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+
+import numpy as np
 
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, concatenate, read, replaced
+from tensorkiln.backends.cuda.program.counts import Count, capacity
 from tensorkiln.backends.cuda.program.index import (
     Expr,
     Index,
@@ -14,6 +17,7 @@ from tensorkiln.backends.cuda.program.index import (
     Var,
     expr,
     exprs,
+    highest,
     never_negative,
     product,
     variables,
@@ -22,15 +26,17 @@ from tensorkiln.backends.cuda.program.scalar import (
     Scalar,
     apply,
     cast,
+    clip,
     flip,
     literal,
     load,
     loads,
+    position,
     result,
     unproved,
 )
 from tensorkiln.backends.cuda.program.steps import Map, Program, Reduce, Step, Store
-from tensorkiln.backends.cuda.program.storage import Stored, inside, lanes, round_up
+from tensorkiln.backends.cuda.program.storage import Stored, constant, dense, inside, lanes, round_up
 
 _SMALL = 8192  # elements: below this, one more launch costs more than any waste inside a kernel
 
@@ -38,8 +44,10 @@ _SMALL = 8192  # elements: below this, one more launch costs more than any waste
 class Builder:
     """`floats` is the type in which the node being lowered stores what it computes."""
 
-    def __init__(self) -> None:
+    def __init__(self, count_names: Iterator[str]) -> None:
         self.program = Program()
+        self.scattered: dict[Tensor, Stored] = {}  # tensors that have a buffer to themselves
+        self._count_names = count_names
         self.floats = "float32"
         self._writers: dict[Stored, list[Step]] = defaultdict(list)
         self._copies: dict[Hashable, Stored] = {}
@@ -89,6 +97,34 @@ class Builder:
             self.write(tensor, target)
         return read(self._copies[key])
 
+    def dense(self, tensor: Tensor) -> Stored:
+        """The tensor in memory, in row-major order and with no padding."""
+        value = tensor.element
+        if tensor.size == 1 and value.number is not None:
+            return constant(np.array([value.number], value.dtype))
+        target = dense(tensor.shape, tensor.dtype, "scratch")
+        if value.op == "load" and product(value.stored.room) == tensor.size:
+            if value.stored.offset(value.index) == target.offset(exprs(tensor.axes)):
+                return value.stored
+        self.write(tensor, target)
+        return target
+
+    def count(self, value: Scalar, limit: Expr, usual: int | None = None) -> Expr:
+        """A computed number as a size. It is cut off at 0 and at `limit`."""
+        holder, value = (
+            dense((), "int32", "scratch"),
+            cast(value, "int32") if value.dtype == "bool" else value,
+        )
+        held = cast(clip(value, 0, cast(position(limit), value.dtype)), "int32")
+        self.add(Map(axes=(), stores=[Store(holder, (), held)], overwrites=True))
+        return self.count_in(holder, limit, usual)
+
+    def count_in(self, holder: Stored, limit: Expr, usual: int | None = None) -> Expr:
+        """The size that a step has written into `holder`. That step must take no reader into its kernel."""
+        most = capacity(limit)
+        holder.usual_count = usual = min(limit.usual, most.usual) if usual is None else usual
+        return expr(Count(next(self._count_names), 0, highest(most), usual, limit=most, holder=holder))
+
     def write(self, tensor: Tensor, target: Stored, origin: Index | None = None) -> None:
         """Each part of a concatenation gets a step of its own, which can then join that part's producer."""
         origin = origin or exprs([0] * tensor.rank)
@@ -110,7 +146,7 @@ class Builder:
         if dtype in ("bool", "int8", "uint8", "int16", "uint16"):
             value = cast(value, "int32")
         target = layout_like(value, axes, dtype)  # a sum stays in FP32: it is small, and may not fit in half
-        strides = _strides(value, places)
+        strides = strides_of(value, places)
         found = result(value.dtype)
         store = Store(target, exprs(axes), apply("gt", found, 0) if dtype == "bool" else cast(found, dtype))
         window_axes = tuple(sorted(places, key=lambda place: -strides[place]))
@@ -175,7 +211,7 @@ class Builder:
 
 
 def layout_like(value: Scalar, axes: tuple[Var, ...], dtype: str) -> Stored:
-    strides = _strides(value, axes)
+    strides = strides_of(value, axes)
     order = tuple(sorted(range(len(axes)), key=lambda axis: -strides[axes[axis]]))
     model, padded = _largest_load(value), False
     if model is not None and model.stored.padded and axes:
@@ -194,7 +230,7 @@ def _largest_load(value: Scalar) -> Scalar | None:
     return max(varying, key=lambda load: product(load.stored.shape).usual, default=None)
 
 
-def _strides(value: Scalar, axes: tuple[Var, ...]) -> dict[Var, float]:
+def strides_of(value: Scalar, axes: tuple[Var, ...]) -> dict[Var, float]:
     """How far the largest load moves for one step on each axis. An axis that it ignores counts as outermost."""
     strides = dict.fromkeys(axes, math.inf)
     if (model := _largest_load(value)) is not None:

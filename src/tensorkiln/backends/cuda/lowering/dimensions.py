@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
+from typing import Literal
 
 import onnx_ir as ir
 
 from tensorkiln.backends.cuda.lowering.node import type_name
 from tensorkiln.backends.cuda.lowering.tensor import UnsupportedError
+from tensorkiln.backends.cuda.program.counts import settled
 from tensorkiln.backends.cuda.program.index import Dim, Expr, Shape, expr
 from tensorkiln.backends.cuda.program.storage import Stored, dense
 from tensorkiln.engine.schema import ShapeRange
@@ -23,6 +26,7 @@ class Dimensions:
         self._shapes: dict[ir.Value, Shape] = {}
         self._owners: dict[Dim, ir.Value] = {}
         self.batches: list[Dim] = []
+        self.count_names = (f"__count{number}" for number in itertools.count())
         for value in sorted(graph.inputs, key=lambda value: value.name not in ranges):
             limits = ranges.get(value.name or "")
             for axis, name in enumerate(dims(value) or ()):
@@ -34,7 +38,7 @@ class Dimensions:
                     self.batches += [] if axis else [dim]
 
     def learn(self, value: ir.Value, shape: Shape) -> None:
-        self._shapes[value] = shape
+        self._shapes[value] = shape = tuple(map(settled, shape))
         for name, size in zip(dims(value) or (), shape, strict=False):
             if isinstance(name, str):
                 self._named.setdefault(name, size)
@@ -58,8 +62,15 @@ class Dimensions:
 
     def owner(self, dim: Dim) -> Stored:
         """A port that has `dim` in its shape."""
+        if dim not in self._owners:
+            return count_port(dim, "input")
         value = self._owners[dim]
         return dense(self.shape_of(value), type_name(value.dtype), "input", value.name or "")
+
+
+def count_port(count: Dim, role: Literal["input", "output"]) -> Stored:
+    """A tensor with no elements, whose shape carries a count from one segment to another."""
+    return dense((expr(count), expr(0)), "int32", role, count.name)
 
 
 def _fits_a_port(value: ir.Value) -> bool:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tensorkiln.backends.cuda.lowering.builder import Builder
+from tensorkiln.backends.cuda.lowering.builder import layout_like
+from tensorkiln.backends.cuda.lowering.known import elements_of
 from tensorkiln.backends.cuda.lowering.node import Node, fixed, lowers
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, read, replaced
-from tensorkiln.backends.cuda.program.index import Expr, Index, expr, exprs
+from tensorkiln.backends.cuda.program.combining import Combining
+from tensorkiln.backends.cuda.program.index import Expr, Index, expr, exprs, never_negative
 from tensorkiln.backends.cuda.program.scalar import Scalar, apply, as_position, cast, position, select
 from tensorkiln.backends.cuda.program.steps import Map, Store
-from tensorkiln.backends.cuda.program.storage import dense
+from tensorkiln.backends.cuda.program.storage import Stored
 
 
 def _place(given: Scalar, size: Expr) -> Expr:
@@ -18,6 +20,8 @@ def _place(given: Scalar, size: Expr) -> Expr:
     if given.number is not None:
         return size + given.number if given.number < 0 else expr(given.number)
     at = cast(given, "int32")
+    if at.op == "position" and never_negative(at.index[0]):
+        return at.index[0]
     return as_position(select(apply("lt", at, 0), at + position(size), at))
 
 
@@ -58,22 +62,44 @@ def gather_nd(node: Node) -> Tensor:
     return x.view((*places.shape[:-1], *x.shape[batch + places.shape[-1].usual :]), source)
 
 
-def scatter(builder: Builder, x: Tensor, updates: Tensor, place: Callable[[Index], Index]) -> Tensor:
-    target = dense(x.shape, builder.storage_type(x.dtype), "scratch")
-    builder.write(x, target)
-    store = Store(target, place(exprs(updates.axes)), updates.element)
-    builder.add(Map(axes=updates.axes, stores=[store], overwrites=True))
-    return read(target)
+def scatter(node: Node, x: Tensor, updates: Tensor, place: Callable[[Index], Index], op: str = "") -> Tensor:
+    """A chain of scatters works in one buffer. With `op`, the values that meet in one place are combined."""
+    builder, axes = node.builder, updates.axes
+    dtype = x.dtype if op else builder.storage_type(x.dtype)
+    like = layout_like(updates.element, axes, dtype)
+    target = builder.scattered.get(x)
+    if target is None or target.dtype != dtype or not node.is_last_reader(0):
+        target = Stored(x.shape, dtype, like.order if updates.rank == x.rank else tuple(range(x.rank)))
+        builder.write(x, target)
+    store = Store(target, place(exprs(axes)), updates.element)
+    in_order = tuple(axes[axis] for axis in like.order)
+    builder.add(
+        Combining(axes=in_order, stores=[store], overwrites=True, op=op)
+        if op
+        else Map(axes=in_order, stores=[store], overwrites=True)
+    )
+    builder.scattered[scattered := read(target)] = target
+    return scattered
 
 
 @lowers("ScatterND", "ScatterElements")
 def scatter_into(node: Node) -> Tensor:
-    if node.get("reduction", "none") != "none":
-        raise UnsupportedError("it combines the values that meet")
-    x, places = node[0], node.builder.cheap(node[1])
+    x, places, op = node[0], node.builder.cheap(node[1]), node.get("reduction", "none").replace("none", "")
+    if op and (op == "mul" or x.dtype not in ("float32", "int32", "int64")):
+        raise UnsupportedError(f"no atomic instruction does {op} on {x.dtype}")
     if node.op == "ScatterND":
-        return scatter(node.builder, x, node[2], _coordinates(x, places, 0))
+        return scatter(node, x, node[2], _coordinates(x, places, 0), op)
     axis = node.axis(x.rank)
-    return scatter(
-        node.builder, x, node[2], lambda at: replaced(at, axis, _place(places.at(at), x.shape[axis]))
-    )
+    return scatter(node, x, node[2], lambda at: replaced(at, axis, _place(places.at(at), x.shape[axis])), op)
+
+
+@lowers("OneHot")
+def one_hot(node: Node) -> Tensor:
+    places, (off, on) = node.builder.cheap(node[0]), elements_of(node[2])
+    axis, (depth,) = node.axis(places.rank + 1, -1), node.sizes(1) or [expr(0)]
+
+    def at(index: Index) -> Scalar:
+        named = _place(cast(places.at(replaced(index, axis)), "int64"), depth)
+        return select(apply("eq", position(named), position(index[axis])), on, off)
+
+    return Tensor((*places.shape[:axis], depth, *places.shape[axis:]), at)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
-from tensorkiln.backends.cuda.program.index import Expr, expr, exprs, maximum, minimum, never_negative
-from tensorkiln.backends.cuda.program.scalar import Scalar
+from tensorkiln.backends.cuda.program.index import Expr, clamp, expr, exprs, maximum, minimum, product
+from tensorkiln.backends.cuda.program.scalar import COMPARISONS, Scalar, literal
 
 _MOST = 4096
 
@@ -43,7 +43,11 @@ def ratio_of(value: Scalar) -> Ratio:
     if value.op == "position" and value.index[0].is_size:
         return Ratio(value.index[0], one)
     if value.op == "select":
-        return ratio_of(value.args[1 if _decide(value.args[0]) else 2])
+        return _chosen(flag_of(value.args[0]), *value.args[1:])
+    if value.op == "within" and all(limit.is_size for limit in value.index):
+        return _chosen(product(clamp(limit + 1, 0, 1) for limit in value.index), *value.args)
+    if value.op == "cast" and value.args[0].dtype == "bool":
+        return Ratio(flag_of(value.args[0]), one)
     if value.op not in ("cast", "floor", "ceil", "add", "sub", "mul", "div", "rem", "min", "max"):
         raise UnsupportedError("a size depends on the data")
     a, b = ratio_of(value.args[0]), ratio_of(value.args[-1])
@@ -70,23 +74,31 @@ def ratio_of(value: Scalar) -> Ratio:
     raise UnsupportedError("a size cannot be worked out from the input shapes")
 
 
+def _chosen(flag: Expr, *sides: Scalar) -> Ratio:
+    if flag.number is not None:
+        return ratio_of(sides[1 - flag.number])
+    a, b = map(ratio_of, sides)
+    return Ratio(a.top * b.bottom * flag + b.top * a.bottom * (1 - flag), a.bottom * b.bottom)
+
+
 def _truncated(top: Expr, bottom: Expr) -> Expr:
     return maximum(top, 0) // bottom - maximum(-top, 0) // bottom if bottom != 1 else top
 
 
-def _decide(test: Scalar) -> bool:
+def flag_of(test: Scalar) -> Expr:
+    """1 where a test of sizes holds, and else 0."""
     if test.number is not None:
-        return bool(test.number)
+        return expr(int(bool(test.number)))
     if test.op in ("and", "or", "xor"):
-        first, second = map(_decide, test.args)
-        return {"and": first and second, "or": first or second, "xor": first != second}[test.op]
-    if test.op in ("eq", "ne", "lt", "le", "gt", "ge"):
-        a, b = map(ratio_of, test.args)
-        gap = a.top * b.bottom - b.top * a.bottom
-        signs = {-1, 0, 1}
-        for proof, possible in ((gap, {0, 1}), (gap - 1, {1}), (-gap, {-1, 0}), (-gap - 1, {-1})):
-            signs &= possible if never_negative(proof) else signs
-        holds = {"eq": {0}, "ne": {-1, 1}, "lt": {-1}, "le": {-1, 0}, "gt": {1}, "ge": {0, 1}}[test.op]
-        if signs <= holds or signs.isdisjoint(holds):
-            return signs <= holds
-    raise UnsupportedError("a size depends on a test that the input shapes do not settle")
+        first, second = map(flag_of, test.args)
+        both, either = minimum(first, second), maximum(first, second)
+        return {"and": both, "or": either, "xor": either - both}[test.op]
+    if test.op not in COMPARISONS and test.op != "cast":
+        raise UnsupportedError("a size depends on the data")
+    a, b = map(ratio_of, test.args if test.op != "cast" else (test.args[0], literal(0)))
+    gap = a.top * b.bottom - b.top * a.bottom
+    above, below = clamp(gap, 0, 1), clamp(-gap, 0, 1)
+    differs = maximum(above, below)
+    return {"eq": 1 - differs, "lt": below, "le": 1 - above, "gt": above, "ge": 1 - below}.get(
+        test.op, differs
+    )

@@ -35,19 +35,19 @@ from tensorkiln.backends.cuda.program.storage import inside
 _FAR = 2**31 - 1  # exporters write "to the end" as a number at least this large
 
 
-def _sizes_tensor(sizes: Sequence[Expr]) -> Tensor:
+def sizes_tensor(sizes: Sequence[Expr]) -> Tensor:
     parts = [Tensor(exprs([1]), lambda _, size=size: cast(position(size), "int64")) for size in sizes]  # type: ignore[misc]
     return concatenate(parts, 0) if parts else Tensor(exprs([0]), lambda _: literal(0, "int64"))
 
 
 @lowers("Shape")
 def shape_of(node: Node) -> Tensor:
-    return _sizes_tensor(node[0].shape[node.get("start", 0) : node.get("end")])
+    return sizes_tensor(node[0].shape[node.get("start", 0) : node.get("end")])
 
 
 @lowers("Size")
 def size_of(node: Node) -> Tensor:
-    return _sizes_tensor([node[0].size]).reshape([])
+    return sizes_tensor([node[0].size]).reshape([])
 
 
 @lowers("ConstantOfShape")
@@ -150,10 +150,11 @@ def split(node: Node) -> list[Tensor]:
 
 @lowers("Slice")
 def slice_of(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.sizes(1) or [], node.sizes(2) or []
+    x, starts, ends = node[0], elements_of(node[1]), elements_of(node[2])
     axes, steps = node.integers(3) or range(len(starts)), node.integers(4) or [1] * len(starts)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    for axis, step, *given in zip(axes, steps, starts, ends, strict=True):
         size, back = x.shape[axis], int(step < 0)
+        start, end = (node.size_between(value, -size - 1, size) for value in given)
         first, last = _slice_end(start, size, 0, size - back), _slice_end(end, size, -back, size - back)
         stride = min(abs(step), _FAR // 2)
         length = maximum(ceil_div(first - last if back else last - first, stride), 0)

@@ -9,11 +9,14 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 
 from tensorkiln.backends.cuda.lowering.builder import Builder
-from tensorkiln.backends.cuda.lowering.known import sizes_in
+from tensorkiln.backends.cuda.lowering.known import ratio_of, sizes_in
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
 from tensorkiln.backends.cuda.program.index import Expr
+from tensorkiln.backends.cuda.program.scalar import Scalar, cast, clip, position
 
-_TYPES = frozenset("bool int8 uint8 int16 uint16 int32 uint32 int64 float16 float32".split())
+_TYPES = frozenset(
+    ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "float16", "float32"]
+)
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,11 @@ class Node:
     """`products` is the type in which float convolutions and matrix products multiply."""
 
     source: ir.Node
+    outermost: ir.Node  # the If that it lies in, or else `source`
     builder: Builder
     products: str
     tensor_of: Callable[[ir.Value], Tensor]
+    outputs_of: Callable[[ir.Graph, ir.Node], list[Tensor]]
 
     @property
     def op(self) -> str:
@@ -67,9 +72,26 @@ class Node:
         tensor = self.optional(slot)
         return None if tensor is None else sizes_in(tensor)
 
+    def size_between(self, value: Scalar, low: Expr, high: Expr) -> Expr:
+        """A size that may be data. It is then moved into this range, outside which it must not matter."""
+        try:
+            return ratio_of(value).floor
+        except UnsupportedError:
+            ends = (cast(position(end), value.dtype) for end in (low, high))
+            return self.builder.count(cast(clip(value, *ends), "int32") - position(low), high - low) + low
+
+    def is_last_reader(self, slot: int) -> bool:
+        value = self.source.inputs[slot]
+        return value is not None and readers_of(value) == 1
+
     def integers(self, slot: int) -> list[int] | None:
         sizes = self.sizes(slot)
         return None if sizes is None else [fixed(size, f"input {slot}") for size in sizes]
+
+
+def readers_of(value: ir.Value) -> int:
+    """How many read its elements."""
+    return sum(use.node.op_type not in ("Shape", "Size") for use in value.uses()) + value.is_graph_output()
 
 
 def fixed(size: Expr, what: str) -> int:

@@ -17,6 +17,7 @@ from tensorkiln.backends.cuda.program.scalar import (
     Scalar,
     apply,
     cast,
+    clip,
     dequantize,
     flip,
     literal,
@@ -33,19 +34,13 @@ _UNARY = {
 _FOLDED = {
     **{op: op.lower() for op in ("Add", "Sub", "Mul", "Div", "Max", "Min", "And", "Or", "Xor")},
     **{f"Bitwise{op}": op.lower() for op in ("And", "Or", "Xor")},
-    **{
-        "Sum": "add",
-        "Equal": "eq",
-        "Less": "lt",
-        "LessOrEqual": "le",
-        "Greater": "gt",
-        "GreaterOrEqual": "ge",
-    },
+    "Sum": "add",
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+    "Greater": "gt",
+    "GreaterOrEqual": "ge",
 }
-
-
-def _clip(x: Scalar, low: Scalar | float, high: Scalar | float) -> Scalar:
-    return apply("min", apply("max", x, low), high)
 
 
 def _if_positive(x: Scalar, chosen: Scalar | float, other: Scalar | float) -> Scalar:
@@ -78,8 +73,8 @@ _FORMULAS: dict[str, Callable[[Scalar, Node], Scalar]] = {
     "Reciprocal": lambda x, _: 1.0 / x,
     "Relu": lambda x, _: apply("max", x, 0),
     "LeakyRelu": lambda x, node: _leaky(x, node.get("alpha", 0.01)),
-    "HardSigmoid": lambda x, node: _clip(x * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1),
-    "HardSwish": lambda x, _: x * _clip(x * (1 / 6) + 0.5, 0, 1),
+    "HardSigmoid": lambda x, node: clip(x * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1),
+    "HardSwish": lambda x, _: x * clip(x * (1 / 6) + 0.5, 0, 1),
     "Swish": lambda x, node: x * apply("sigmoid", x * node.get("alpha", 1.0)),
     "Softsign": lambda x, _: x / (apply("abs", x) + 1),
     "Elu": lambda x, node: _if_positive(x, x, apply("expm1", x) * node.get("alpha", 1.0)),
@@ -160,7 +155,7 @@ def where(node: Node) -> Tensor:
 
 
 @lowers("Clip")
-def clip(node: Node) -> Tensor:
+def clip_between(node: Node) -> Tensor:
     x = node[0]
     for slot, op in ((1, "max"), (2, "min")):
         if (limit := node.optional(slot)) is not None:

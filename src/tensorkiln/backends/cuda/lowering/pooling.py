@@ -134,7 +134,7 @@ def max_unpool(node: Node) -> Tensor:
     sizes = [(x.shape[2 + i] - 1) * strides[i] + kernel[i] - pads[i] - pads[rank + i] for i in range(rank)]
     shape = tuple(node.sizes(2) or (*x.shape[:2], *sizes))
     zeros = Tensor(shape, lambda _: literal(0, x.dtype))
-    return scatter(node.builder, zeros, x, lambda at: unflatten(as_position(places.at(at)), shape))
+    return scatter(node, zeros, x, lambda at: unflatten(as_position(places.at(at)), shape))
 
 
 @lowers("LRN")

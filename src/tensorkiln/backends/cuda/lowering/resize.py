@@ -14,9 +14,8 @@ from tensorkiln.backends.cuda.program.scalar import (
     Scalar,
     apply,
     as_position,
-    cast,
     literal,
-    position,
+    real,
     select,
 )
 
@@ -30,10 +29,6 @@ class _Axis:
     outputs: Expr
     scale: Ratio
     region: tuple[Scalar, Scalar]
-
-
-def _real(value: Expr) -> Scalar:
-    return cast(position(value), "float32")
 
 
 @lowers("Resize")
@@ -59,7 +54,7 @@ def resize(node: Node) -> Tensor:
         value = y.at(index)
         for axis in axes:
             source = _source(node, axis, index[axis.number])
-            outside = apply("or", apply("lt", source, 0), apply("gt", source, _real(axis.size - 1)))
+            outside = apply("or", apply("lt", source, 0), apply("gt", source, real(axis.size - 1)))
             value = select(outside, node.get("extrapolation_value", 0.0), value)
         return value
 
@@ -100,16 +95,14 @@ def _scaled(size: Expr, scale: Ratio) -> Expr:
 def _scale(axis: _Axis) -> Scalar:
     top, bottom = axis.scale.top, axis.scale.bottom
     return (
-        _real(top) / _real(bottom)
-        if None in (top.number, bottom.number)
-        else literal(top.usual / bottom.usual)
+        real(top) / real(bottom) if None in (top.number, bottom.number) else literal(top.usual / bottom.usual)
     )
 
 
 def _source(node: Node, axis: _Axis, output: Expr) -> Scalar:
     """Where an output lies on the input's axis."""
-    at, scale, last = _real(output), _scale(axis), _real(axis.size - 1)
-    several, steps = apply("gt", _real(axis.outputs), 1), _real(axis.outputs - 1)
+    at, scale, last = real(output), _scale(axis), real(axis.size - 1)
+    several, steps = apply("gt", real(axis.outputs), 1), real(axis.outputs - 1)
     centred = (at + 0.5) / scale - 0.5
     match node.get("coordinate_transformation_mode", "half_pixel"):
         case "asymmetric":
@@ -119,8 +112,8 @@ def _source(node: Node, axis: _Axis, output: Expr) -> Scalar:
         case "pytorch_half_pixel":
             return select(several, centred, 0)
         case "half_pixel_symmetric":
-            size = _real(axis.size)
-            return size * 0.5 * (1.0 - _real(axis.outputs) / (size * scale)) + centred
+            size = real(axis.size)
+            return size * 0.5 * (1.0 - real(axis.outputs) / (size * scale)) + centred
         case "tf_half_pixel_for_nn":
             return (at + 0.5) / scale
         case "tf_crop_and_resize":
@@ -173,10 +166,13 @@ def _reach(node: Node, axis: _Axis) -> int:
 
 
 def _weight(node: Node, distance: Scalar) -> Scalar:
+    if node.get("mode") == "cubic":
+        return cubic_weight(distance, node.get("cubic_coeff_a", -0.75))
+    return apply("max", 1.0 - apply("abs", distance), 0)
+
+
+def cubic_weight(distance: Scalar, a: float) -> Scalar:
     d = apply("abs", distance)
-    if node.get("mode") != "cubic":
-        return apply("max", 1.0 - d, 0)
-    a = node.get("cubic_coeff_a", -0.75)
     near, far = (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
     return select(apply("le", d, 1), near, select(apply("lt", d, 2), far, 0))
 
@@ -191,7 +187,7 @@ def _interpolated(node: Node, x: Tensor, axis: _Axis, reach: int) -> Tensor:
             place = apply("floor", source) + tap
             weight = _weight(node, (place - source) * shrink)
             if excludes:
-                inside = apply("and", apply("ge", place, 0), apply("lt", place, _real(axis.size)))
+                inside = apply("and", apply("ge", place, 0), apply("lt", place, real(axis.size)))
                 weight = select(inside, weight, 0)
             total += x.at(replaced(index, axis.number, _clamped(place, axis))) * weight
             weights += weight

@@ -38,6 +38,10 @@ class UnsupportedError(Exception):
     """The node has no GPU kernel in this form, and will run on the CPU. The text says why."""
 
 
+class UnsettledError(UnsupportedError):
+    """The node can run on the GPU in a later segment, once the host has read the counts in its inputs' shapes."""
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     shape: Shape

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
 from tensorkiln.backends.cuda.lowering.builder import Builder
-from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
-from tensorkiln.backends.cuda.lowering.node import RULES, Node, type_name
-from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, read
-from tensorkiln.backends.cuda.program.steps import Map, Program
+from tensorkiln.backends.cuda.lowering.dimensions import Dimensions, count_port
+from tensorkiln.backends.cuda.lowering.movement import sizes_tensor
+from tensorkiln.backends.cuda.lowering.node import RULES, Node, readers_of, type_name
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsettledError, UnsupportedError, read
+from tensorkiln.backends.cuda.program.counts import Count, capacity, counts_in, is_counted, settled
+from tensorkiln.backends.cuda.program.index import Expr, exprs, never_negative, product
+from tensorkiln.backends.cuda.program.scalar import Scalar, rebuild, rewrite
+from tensorkiln.backends.cuda.program.steps import Map, Program, Store
 from tensorkiln.backends.cuda.program.storage import Stored, constant, dense
+from tensorkiln.graph import subgraphs
 
 _MOST_VALUES = 200
-_SHAPE_READERS = ("Shape", "Size")
+_MOST_SPARE_ELEMENTS = 2**29
 
 
 class Walker:
@@ -31,49 +36,75 @@ class Walker:
         stores_half: set[ir.Node],
     ) -> None:
         self._dimensions, self._free, self._half, self._stores_half = dimensions, free, half, stores_half
-        self._builder = Builder()
+        self._builder = Builder(dimensions.count_names)
         self._tensors: dict[ir.Value, Tensor] = {}
         self._unplaced: dict[ir.Value, list[str]] = {}  # layers that no step has computed yet
+        self._counts: dict[Count, None] = {}  # those that a later segment may ask for
         self.nodes: list[ir.Node] = []
 
     def lower(self, node: ir.Node) -> None:
         """Raises `UnsupportedError`, and then leaves the program as good as it was."""
-        builder, program = self._builder, self._builder.program
+        program = self._builder.program
         steps, conditions = len(program.steps), dict(program.conditions)
         try:
-            results = self._results(node)
+            results = self._results(node, node)
+            self._check_room(node, results.values(), steps)
         except UnsupportedError:
             program.conditions = conditions
             raise
         layers = [name for value in node.inputs if value for name in self._unplaced.get(value, [])]
         layers = list(dict.fromkeys([*layers, *[node.name or ""] * is_layer(node)]))
         for value, tensor in results.items():
-            readers = (
-                sum(use.node.op_type not in _SHAPE_READERS for use in value.uses()) + value.is_graph_output()
-            )
-            if len(tensor.values) > _MOST_VALUES:
-                tensor = builder.keep(tensor)
-            self._tensors[value] = tensor = builder.cheap(tensor) if readers > 1 else tensor
+            tensor = self._remember(value, tensor)
             self._dimensions.learn(value, tensor.shape)
+            self._counts.update(dict.fromkeys(counts := counts_in(_sizes_of(tensor))))
             if not tensor.sources:
-                self._free[value] = tensor
+                self._free[value] = _settled(tensor) if counts else tensor
         for step in program.steps[steps:]:
             prepares = isinstance(step, Map) and step is not program.steps[-1] and layers[:-1]
             step.layers = layers[:-1] if prepares else layers[-1:] if step.macs != 0 else layers[:]
         self._unplaced.update(dict.fromkeys(results, [] if len(program.steps) > steps else layers))
         self.nodes.append(node)
 
-    def _results(self, node: ir.Node) -> dict[ir.Value, Tensor]:
+    def _remember(self, value: ir.Value, tensor: Tensor) -> Tensor:
+        if len(tensor.values) > _MOST_VALUES:
+            tensor = self._builder.keep(tensor)
+        self._tensors[value] = self._builder.cheap(tensor) if readers_of(value) > 1 else tensor
+        return self._tensors[value]
+
+    def _check_room(self, node: ir.Node, results: Iterable[Tensor], first_step: int) -> None:
+        """Kernels cannot wait for a check of a count, and a buffer must hold the most that it can be."""
+        given = (self._tensors[value] for value in reads(node) if value in self._tensors)
+        shapes = [tensor.shape for tensor in results]
+        shapes += [
+            stored.room for step in self._builder.program.steps[first_step:] for stored in step.writes()
+        ]
+        for shape in (shape for shape in shapes if is_counted(*shape)):
+            safe = all(never_negative(size) for size in shape if is_counted(size))
+            if safe and capacity(product(shape)).usual <= _MOST_SPARE_ELEMENTS:
+                continue
+            if any(counts_in(_sizes_of(tensor)) for tensor in given):
+                raise UnsettledError
+            if not safe:
+                raise UnsupportedError("a size depends on the data")
+
+    def _outputs_of(self, graph: ir.Graph, outermost: ir.Node) -> list[Tensor]:
+        for node in graph:
+            for value, tensor in self._results(node, outermost).items():
+                self._remember(value, tensor)
+        return [self.tensor_of(value) for value in graph.outputs]
+
+    def _results(self, node: ir.Node, outermost: ir.Node) -> dict[ir.Value, Tensor]:
+        """A node inside a branch has the precision of the `outermost` one."""
         rule = RULES.get(node.op_type) if node.domain in ("", "ai.onnx") else None
         if rule is None:
             raise UnsupportedError(f"{node.op_type} has no GPU kernel")
         used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         for value in used:
             type_name(value.dtype)
-        self._builder.floats = "float16" if node in self._stores_half else "float32"
-        given = rule(
-            Node(node, self._builder, "float16" if node in self._half else "float32", self.tensor_of)
-        )
+        self._builder.floats = "float16" if outermost in self._stores_half else "float32"
+        products = "float16" if outermost in self._half else "float32"
+        given = rule(Node(node, outermost, self._builder, products, self.tensor_of, self._outputs_of))
         results = dict(zip(node.outputs, [given] if isinstance(given, Tensor) else given, strict=False))
         if any(value not in results for value in used):
             raise UnsupportedError(f"the GPU kernel of {node.op_type} does not give all its outputs")
@@ -90,7 +121,7 @@ class Walker:
             self._free[value] = read(constant(value.const_value.numpy()))
         elif producer is not None and is_constant(producer):
             floats = self._builder.floats
-            self._free.update(self._results(producer))
+            self._free.update(self._results(producer, producer))
             self._builder.floats = floats
         else:
             self._tensors[value] = read(self._port(value, dtype))
@@ -101,7 +132,7 @@ class Walker:
         self._builder.program.inputs.append(stored)
         return stored
 
-    def finish(self, outputs: Iterable[ir.Value]) -> Program:
+    def finish(self, outputs: Iterable[ir.Value], *, last: bool) -> Program:
         program = self._builder.program
         for value in outputs:
             tensor, steps = self.tensor_of(value), len(program.steps)
@@ -109,7 +140,44 @@ class Walker:
             self._builder.write(tensor, program.outputs[-1])
             for step in program.steps[steps:]:
                 step.layers = self._unplaced.get(value, [])[:]
+        program.outputs += [] if last else [count_port(count, "output") for count in self._counts]
+        if program.outputs and (sizes := found_sizes(program)):
+            found = sizes_tensor(sizes)
+            program.outputs.append(
+                dense(found.shape, "int32", "output", f"__sizes:{program.outputs[0].name}")
+            )
+            self._builder.add(
+                Map(axes=found.axes, stores=[Store(program.outputs[-1], exprs(found.axes), found.element)])
+            )
         return program
+
+
+def found_sizes(program: Program) -> list[Expr]:
+    """What the host reads after a run: the conditions on counts, and then the outputs' sizes that have counts."""
+    sizes = [*program.conditions, *(size for stored in program.outputs for size in stored.shape)]
+    return list(filter(is_counted, dict.fromkeys(sizes)))
+
+
+def _sizes_of(tensor: Tensor) -> list[Expr]:
+    """Its shape and, where it needs no memory, the sizes in its values."""
+    return [*tensor.shape, *(at for value in ([] if tensor.sources else tensor.values) for at in value.index)]
+
+
+def _settled(tensor: Tensor) -> Tensor:
+    def rule(_: Scalar, value: Scalar) -> Scalar:
+        return rebuild(value, list(value.args), tuple(map(settled, value.index)))
+
+    return Tensor(tuple(map(settled, tensor.shape)), lambda index: rewrite(tensor.at(index), {}, rule))
+
+
+def reads(node: ir.Node) -> Iterator[ir.Value]:
+    """The node's inputs, and what its subgraphs take from the graph around them."""
+    given = (value for each in with_branches(node) for value in each.inputs)
+    return (value for value in given if value and value.graph is node.graph)
+
+
+def with_branches(node: ir.Node) -> list[ir.Node]:
+    return [node, *(each for graph in subgraphs(node) for each in graph.all_nodes())]
 
 
 def is_constant(node: ir.Node) -> bool:

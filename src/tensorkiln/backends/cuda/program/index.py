@@ -9,8 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, TypeAlias
+
+_remembered = lru_cache(maxsize=8192)  # every tactic of a step asks the same questions
 
 
 @dataclass(frozen=True)
@@ -250,6 +252,7 @@ def unflatten(flat: Expr, shape: Iterable[Expr | int]) -> Index:
     return tuple(reversed(index))
 
 
+@_remembered
 def recombine(value: Expr) -> Expr:
     """Joins `x // d * d + x % d` into `x`, wherever that leaves fewer calls."""
     while True:
@@ -269,6 +272,7 @@ def count_calls(value: Expr) -> int:
     return sum(1 + count_calls(call.left) + count_calls(call.right) for call in calls)
 
 
+@_remembered
 def never_negative(value: Expr) -> bool:
     """True when that can be proved. False says nothing."""
     if value.number is not None:
@@ -316,6 +320,11 @@ def _atom_bound(atom: Atom, *, upper: bool) -> Expr | None:
             return right  # either side is a bound, and a clamp keeps its limit on the right
         return _CALLS[atom.op](left, right)
     return (left if right is None else right) if (atom.op == "min") == upper else None
+
+
+def highest(size: Expr) -> float:
+    """A number that the size never passes. It is infinite where a dimension has no range."""
+    return _interval(size)[1]
 
 
 def _interval(size: Expr) -> tuple[float, float]:
@@ -373,6 +382,7 @@ def _is_below(value: Expr, limit: Expr) -> bool:
     return never_negative(value) and never_negative(limit - 1 - value)
 
 
+@_remembered
 def _divide(value: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     if divisor == 0:
         return expr(0), expr(0)  # there is no element to ask about

@@ -126,6 +126,10 @@ def position(value: Expr) -> Scalar:
     return node("position", "int32", index=(value,))
 
 
+def real(value: Expr) -> Scalar:
+    return cast(position(value), "float32")
+
+
 def as_position(value: Scalar) -> Expr:
     """A computed integer, for use in an index."""
     if value.number is not None:
@@ -156,6 +160,10 @@ def select(condition: Scalar, chosen: Scalar | float, other: Scalar | float) -> 
     if condition.number is not None:
         return pair.args[0 if condition.number else 1]
     return node("select", pair.dtype, condition, *pair.args)
+
+
+def clip(value: Scalar, low: Scalar | float, high: Scalar | float) -> Scalar:
+    return apply("min", apply("max", value, low), high)
 
 
 def cast(value: Scalar, dtype: str) -> Scalar:

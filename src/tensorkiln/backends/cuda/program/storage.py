@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from tensorkiln.backends.cuda.program.counts import capacity, counts_in
 from tensorkiln.backends.cuda.program.index import Expr, Index, Shape, ceil_div, expr, exprs, flatten, product
 from tensorkiln.engine.weights import Array, Step, StepKind, TensorStore, Weight
 
@@ -58,6 +60,7 @@ class Stored:
     zero_padded: bool = False
     name: str = ""
     recipe: Recipe | None = None
+    usual_count: int | None = None  # where it holds a count
 
     @property
     def room(self) -> Shape:
@@ -73,7 +76,14 @@ class Stored:
 
     @property
     def nbytes(self) -> Expr:
-        return product(self.room) * np.dtype(self.dtype).itemsize
+        return capacity(product(self.room)) * np.dtype(self.dtype).itemsize
+
+    @property
+    def content(self) -> Array | None:
+        """What it must hold for a trial of its readers to be like a real run. None where anything will do."""
+        if self.usual_count is not None:
+            return np.array([self.usual_count], np.int32)
+        return None if self.recipe is None else self.recipe.array
 
     def offset(self, index: Index) -> Expr:
         room = self.room
@@ -88,6 +98,11 @@ def constant(source: Recipe | Array) -> Stored:
     recipe = source if isinstance(source, Recipe) else Recipe(np.asarray(source))
     shape = exprs(recipe.array.shape)
     return Stored(shape, recipe.array.dtype.name, tuple(range(len(shape))), "constant", recipe=recipe)
+
+
+def holders(sizes: Iterable[Expr]) -> list[Stored]:
+    """The tensors that a kernel must read to know these sizes."""
+    return [count.holder for count in counts_in(sizes) if isinstance(count.holder, Stored)]
 
 
 def inside(index: Index, shape: Shape) -> tuple[Expr, ...]:

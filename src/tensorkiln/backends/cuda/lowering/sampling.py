@@ -1,0 +1,140 @@
+"""Operators that read a picture between its pixels, at places that are data."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from tensorkiln.backends.cuda.lowering.node import Node, fixed, lowers
+from tensorkiln.backends.cuda.lowering.resize import cubic_weight
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
+from tensorkiln.backends.cuda.lowering.window import over_window
+from tensorkiln.backends.cuda.program.index import Expr, Index, clamp, expr
+from tensorkiln.backends.cuda.program.scalar import (
+    Scalar,
+    apply,
+    as_position,
+    cast,
+    clip,
+    literal,
+    real,
+    select,
+)
+
+_Taps: TypeAlias = list[tuple[Expr, Scalar]]  # the places on one axis, each with its weight
+
+_LONGEST_GRID = 2**15  # samples across one bin, whose square a kernel must be able to count
+_MOST_UNROLLED_RATIO = 2
+
+
+def _weighted(x: Tensor, lead: Index, taps: Sequence[_Taps]) -> list[Scalar]:
+    terms = []
+    for corner in itertools.product(*taps):
+        weight = functools.reduce(Scalar.__mul__, (weight for _, weight in corner))
+        terms.append(x.at((*lead, *(place for place, _ in corner))) * weight)
+    return terms
+
+
+def _between(value: Scalar, low: Scalar | float, high: Scalar | float) -> Scalar:
+    return apply("and", apply("ge", value, low), apply("le", value, high))
+
+
+def _floats(node: Node) -> Tensor:
+    if node[0].dtype != "float32":
+        raise UnsupportedError(f"no GPU kernel interpolates {node[0].dtype}")
+    return node.builder.cheap(node[0])
+
+
+@lowers("RoiAlign")
+def roi_align(node: Node) -> Tensor:
+    builder, x = node.builder, _floats(node)
+    regions, images = builder.exact(node[1]), builder.cheap(node[2])
+    bins = (node.get("output_height", 1), node.get("output_width", 1))
+    ratio, scale, op = node.get("sampling_ratio", 0), node.get("spatial_scale", 1.0), node.get("mode", "avg")
+    shifted = node.get("coordinate_transformation_mode", "half_pixel") == "half_pixel"
+    shape = (regions.shape[0], x.shape[1], *map(expr, bins))
+
+    def measures(region: Expr, axis: int) -> tuple[Scalar, Scalar, Scalar]:
+        """Where the region starts, the length of a bin, and the samples across it."""
+        start, end = (regions.at((region, expr(k - axis))) * scale - 0.5 * shifted for k in (1, 3))
+        step = (end - start if shifted else apply("max", end - start, 1)) / bins[axis]
+        return start, step, literal(ratio) if ratio > 0 else apply("max", apply("ceil", step), 0)
+
+    def taps(region: Expr, axis: int, number: Expr, sample: Expr) -> _Taps:
+        (start, step, samples), last = measures(region, axis), x.shape[2 + axis] - 1
+        at = start + real(number) * step + (real(sample) + 0.5) * step / samples
+        seen, at = _between(at, -1, real(last + 1)), clip(at, 0, real(last))
+        low = apply("floor", at)
+        weights = select(seen, 1.0 - (at - low), 0), select(seen, at - low, 0)
+        return [(clamp(as_position(low) + side, 0, last), weights[side]) for side in (0, 1)]
+
+    def body(index: Index, sample: Index) -> Scalar:
+        lead = (as_position(images.at(index[:1])), index[1])
+        terms = _weighted(x, lead, [taps(index[0], axis, index[2 + axis], sample[axis]) for axis in (0, 1)])
+        value = functools.reduce(functools.partial(apply, "max" if op == "max" else "add"), terms)
+        for axis in (0, 1) if ratio <= 0 else ():
+            needed = apply("lt", real(sample[axis]), measures(index[0], axis)[2])
+            value = select(needed, value, -float("inf") if op == "max" else 0)
+        return value
+
+    def most_samples(axis: int) -> Expr:
+        top = builder.reduce("max", (), shape[:1], lambda _, at: _finite(measures(at[0], axis)[2]))
+        return builder.count(top.element, expr(_LONGEST_GRID), usual=2)
+
+    if 0 < ratio <= _MOST_UNROLLED_RATIO:
+        y = over_window(builder, "max" if op == "max" else "add", shape, [ratio, ratio], body)
+    else:
+        window = (expr(ratio), expr(ratio)) if ratio > 0 else (most_samples(0), most_samples(1))
+        y = builder.reduce("max" if op == "max" else "add", shape, window, body)
+
+    def at(index: Index) -> Scalar:
+        if ratio > 0:
+            return y.at(index) * (1 if op == "max" else 1 / ratio**2)
+        samples = measures(index[0], 0)[2] * measures(index[0], 1)[2]
+        return select(apply("gt", samples, 0), y.at(index) if op == "max" else y.at(index) / samples, 0)
+
+    return Tensor(shape, at)
+
+
+def _finite(samples: Scalar) -> Scalar:
+    """A region that is NaN or infinite must not decide how long the others take."""
+    return select(apply("lt", samples, float("inf")), samples, 0)
+
+
+@lowers("GridSample")
+def grid_sample(node: Node) -> Tensor:
+    x, grid = _floats(node), node.builder.exact(node[1])
+    rank = fixed(grid.shape[-1], "the number of coordinates")
+
+    def at(index: Index) -> Scalar:
+        given = (grid.at((index[0], *index[2:], expr(rank - 1 - axis))) for axis in range(rank))
+        taps = [_grid_taps(node, value, size) for value, size in zip(given, x.shape[2:], strict=True)]
+        return functools.reduce(Scalar.__add__, _weighted(x, index[:2], taps))
+
+    node.builder.require_equal(x.shape[0], grid.shape[0], f"{node.label} needs a grid for each picture.")
+    return Tensor((*x.shape[:2], *grid.shape[1:-1]), at)
+
+
+def _grid_taps(node: Node, given: Scalar, size: Expr) -> _Taps:
+    mode, padding, last = node.get("mode", "linear"), node.get("padding_mode", "zeros"), real(size - 1)
+    margin = 0.0 if node.get("align_corners", 0) else 0.5
+    span = last + 2 * margin
+    at = (given + 1) * span * 0.5 - margin
+
+    def tap(place: Scalar, weight: Scalar) -> tuple[Expr, Scalar]:
+        if padding == "zeros":
+            weight = select(_between(place, 0, last), weight, 0)
+        elif padding == "reflection":
+            period = apply("max", span * 2, 1)
+            folded = apply("rem", apply("abs", place + margin), period)
+            place = apply("min", folded, period - folded) - margin
+        return clamp(as_position(cast(clip(place, 0, last), "int32")), 0, size - 1), weight
+
+    if mode == "nearest":
+        return [tap(apply("rint", at), literal(1))]
+    low = apply("floor", at)
+    if "cubic" in mode:
+        return [tap(low + k, cubic_weight(at - low - k, -0.75)) for k in (-1, 0, 1, 2)]
+    return [tap(low, 1.0 - (at - low)), tap(low + 1, at - low)]

@@ -1,0 +1,169 @@
+"""Each family of operators against ONNX Runtime, on sizes that fill no tile."""
+
+import numpy as np
+import pytest
+
+from tests.support.gpu import agrees, noise, nth_tactic, requantized
+
+X = noise(2, 5, 7, 9)
+WIDE = noise(3, 37, 11)
+WHOLE = noise(4, 19, dtype="int32")
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def each(table):
+    return pytest.mark.parametrize("function", table.values(), ids=table)
+
+
+SMOOTH = "Abs Neg Exp Sigmoid Tanh Erf Softplus Softsign Mish Gelu Elu Selu Celu HardSwish HardSigmoid Sin"
+STEPPED = "Relu LeakyRelu ThresholdedRelu Floor Ceil Round Sign Shrink"
+
+
+@pytest.mark.parametrize("ops", [SMOOTH, STEPPED], ids=["smooth", "stepped"])
+def test_activations(gpu, ops):
+    x = np.concatenate([X.ravel() * 3, floats(0, 0.5, 1.5, -2.5, 30, -30)])
+    agrees(lambda b, x: b("Concat", *(b(op, x) for op in ops.split()), axis=0), x)
+
+
+def test_a_run_of_broadcasts_is_one_kernel(gpu):
+    def function(b, x, row):
+        y = b("Div", b("Add", b("Mul", x, noise(5, 1, 1)), row), b("Add", b("Abs", row), 1.0))
+        y = b("Where", b("Greater", y, 0.1), b("Pow", y, 2.0), b("PRelu", y, noise(7, 1)))
+        return b("Clip", y, -0.5, 2.0)
+
+    assert len(agrees(function, X, noise(9))) == 1
+
+
+def test_integer_division_and_remainders_keep_their_signs(gpu):
+    divisors = np.array([3, -4, 7, -1], np.int32)[:, None]
+    agrees(lambda b, x: [b("Div", x, divisors), b("Mod", x, divisors), b("Mod", x, divisors, fmod=1)], WHOLE)
+
+
+def test_casts(gpu):
+    agrees(lambda b, x: [b("Cast", b("Mul", x, 9.0), to=kind) for kind in (3, 7, 9, 10)], X)
+
+
+@each(
+    {
+        "transpose": lambda b, x: b("Transpose", x, perm=[2, 0, 3, 1]),
+        "shuffle": lambda b, x: b(
+            "Reshape", b("Transpose", b("Reshape", x, [2, 7, 5, 9]), perm=[0, 2, 1, 3]), [2, -1, 3]
+        ),
+        "slice": lambda b, x: b("Slice", x, [-1, 1], [-99, 8], [2, 3], [-2, 3]),
+        "split": lambda b, x: list(b.node("Split", [x, [2, 3]], {"axis": 1}, outputs=2).outputs),
+        "concat": lambda b, x: b("Concat", x, b("Relu", x), noise(2, 5, 1, 9), axis=2),
+        "pad": lambda b, x: b("Pad", x, [0, 1, -2, 3, 0, 0, 1, -1], 1.5),
+        "reflect": lambda b, x: b("Pad", x, [0, 0, 2, 3, 0, 0, 6, 1], mode="reflect"),
+        "edge": lambda b, x: b("Pad", x, [0, 0, 2, 3, 0, 0, 6, 1], mode="edge"),
+        "wrap": lambda b, x: b("Pad", x, [0, 0, 2, 3, 0, 0, 6, 1], mode="wrap"),
+        "tile": lambda b, x: b("Tile", x, [1, 2, 1, 3]),
+        "depth to space": lambda b, x: b("DepthToSpace", b("Reshape", x, [1, 18, 5, 7]), blocksize=3),
+        "space to depth": lambda b, x: b("SpaceToDepth", b("Reshape", x, [1, 7, 6, 15]), blocksize=3),
+        "triangle": lambda b, x: b("Trilu", x, np.int64(-1)),
+    }
+)
+def test_movement(gpu, function):
+    agrees(function, X, exactly=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "settings"),
+    [
+        ("MaxPool", {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        ("MaxPool", {"kernel_shape": [2, 3], "strides": [2, 2], "ceil_mode": 1, "dilations": [2, 1]}),
+        ("MaxPool", {"kernel_shape": [5, 5], "pads": [2, 2, 2, 2]}),
+        ("AveragePool", {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 1, 1], "ceil_mode": 1}),
+        ("AveragePool", {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "count_include_pad": 1}),
+        ("AveragePool", {"kernel_shape": [7, 8], "strides": [7, 8]}),
+        ("LpPool", {"kernel_shape": [2, 2], "p": 3}),
+        ("GlobalAveragePool", {}),
+        ("GlobalMaxPool", {}),
+        ("LRN", {"size": 3, "alpha": 0.5}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_pools(gpu, op, settings):
+    agrees(lambda b, x: b(op, x, **settings), X)
+
+
+def test_a_quantized_max_pool_is_exact(gpu):
+    settings = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}
+
+    def function(b, x):
+        return requantized(b, b("MaxPool", requantized(b, x, 1 / 32, 6), **settings), 1 / 32, 6)
+
+    agrees(function, noise(1, 19, 7, 9), exactly=True)
+
+
+def test_unpooling_puts_each_maximum_back(gpu):
+    def function(b, x):
+        settings = {"kernel_shape": [2, 2], "strides": [2, 2]}
+        y, places = b.node("MaxPool", [x], settings, outputs=2).outputs
+        return [b("MaxUnpool", b("Neg", y), places, **settings), places]
+
+    agrees(function, np.round(noise(2, 5, 6, 10) * 2), exactly=True)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("transform", ["half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel"])
+def test_resize(gpu, mode, transform):
+    settings = {"mode": mode, "coordinate_transformation_mode": transform}
+    agrees(lambda b, x: b("Resize", x, None, None, [2, 5, 12, 4], **settings), X)
+
+
+def test_resize_with_antialiasing(gpu):
+    agrees(lambda b, x: b("Resize", x, None, floats(1, 1, 0.5, 0.4), mode="linear", antialias=1), X)
+
+
+@pytest.mark.parametrize("tactic", range(3))
+@each(
+    {
+        "sum along": lambda b, x: b("ReduceSum", x, [1, 2], keepdims=0),
+        "mean across": lambda b, x: b("ReduceMean", x, [1]),
+        "max of all": lambda b, x: b("ReduceMax", x),
+        "log sum exp": lambda b, x: b("ReduceLogSumExp", x, [0, 1]),
+        "arg max": lambda b, x: b("ArgMax", b("Round", x), axis=1),
+        "last arg min": lambda b, x: b("ArgMin", b("Round", x), axis=2, select_last_index=1, keepdims=0),
+        "softmax": lambda b, x: b("Softmax", b("Mul", x, 40.0), axis=1),
+        "log softmax": lambda b, x: b("LogSoftmax", x),
+        "layer norm": lambda b, x: b("LayerNormalization", b("Add", x, 3.0), noise(11), noise(11)),
+        "wide layer norm": lambda b, x: b("LayerNormalization", x, noise(37, 11), axis=1),
+        "instance norm": lambda b, x: b("InstanceNormalization", x, noise(37), noise(37)),
+    }
+)
+def test_reductions(gpu, function, tactic):
+    with nth_tactic(tactic):
+        agrees(function, WIDE)
+
+
+def test_integer_reductions_are_exact(gpu):
+    agrees(lambda b, x: [b(op, x, [1]) for op in ("ReduceSum", "ReduceMin", "ReduceL1")], WHOLE, exactly=True)
+
+
+def test_group_normalization(gpu):
+    agrees(lambda b, x: b("GroupNormalization", x, noise(6), noise(6), num_groups=2), noise(2, 6, 5, 7))
+
+
+PLACES = ints(4, -1, 0, 2, -5, 3).reshape(2, 3)
+
+
+@each(
+    {
+        "gather": lambda b, x, i: b("Gather", x, i, axis=2),
+        "elements": lambda b, x, i: b("GatherElements", x, b("Reshape", i, [2, 1, 3, 1]), axis=3),
+        "nd": lambda b, x, i: b("GatherND", x, b("Reshape", i, [2, 1, 3]), batch_dims=1),
+        "scatter": lambda b, x, i: b(
+            "ScatterElements", x, b("Reshape", i, [2, 1, 3, 1]), noise(2, 1, 3, 1), axis=2
+        ),
+        "scatter nd": lambda b, x, i: b("ScatterND", b("Transpose", x), i, noise(2, 2)),
+    }
+)
+def test_positions_that_are_data(gpu, function):
+    agrees(function, X, PLACES, exactly=True)
