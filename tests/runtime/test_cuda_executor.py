@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import itertools
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -262,9 +263,9 @@ def test_a_capsule_describes_the_array_and_keeps_it_alive(executor, max_version)
 @pytest.mark.parametrize("count", [0, 5])
 def test_outputs_feed_later_calls_by_either_protocol(executor, streams, count):
     y = executor.run({"x": Foreign(rows(count))}, stream=streams[0])["y"]
-    assert y.__cuda_array_interface__["stream"] == streams[0]
     assert isinstance(as_device_array(OnlyDlpack(y)), DeviceArray)
-    for again in (y, OnlyDlpack(y)):
+    described = types.SimpleNamespace(__cuda_array_interface__=y.__cuda_array_interface__)
+    for again in (described, y, OnlyDlpack(y)):
         assert_equal(executor.run({"x": again}, stream=streams[1])["y"], expected(expected(rows(count))))
 
 
@@ -363,6 +364,13 @@ def test_memory_is_checked_before_it_is_taken(driver, executor):
     with pytest.raises(OutOfMemoryError, match=r"960,000 are needed for the activations .*'first'"):
         executor.run({"x": rows(20_000)})
     assert_equal(executor.run({"x": rows(10_000)})["y"], expected(rows(10_000)))
+
+
+def test_a_gpu_that_shares_the_hosts_memory_is_held_to_what_the_host_has(driver, monkeypatch):
+    monkeypatch.setattr(find_device(0), "integrated", True)
+    monkeypatch.setattr("tensorkiln.runtime.cuda.device.available_host_memory", lambda: 1000)
+    with pytest.raises(OutOfMemoryError, match="1,000 bytes free"):
+        Buffer(find_device(0), 1001)
 
 
 def test_a_missing_card_is_named(driver):

@@ -5,41 +5,23 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx.parser
 import pytest
-from onnx import numpy_helper
 
 import tensorkiln as tk
+from benchmarks.endurance import images, model
 from tensorkiln.runtime.cuda import Buffer, find_device
 from tensorkiln.runtime.cuda.foreign import from_pointer
 from tensorkiln.runtime.cuda.streams import Stream
 
 pytestmark = pytest.mark.gpu
 
-MODEL = """<ir_version: 10, opset_import: ["": 18]>
-branches (float[n, 16, 8, 8] x) => (float[n, 16, 8, 8] y) {
-    a = Conv<pads = [1, 1, 1, 1]>(x, wa)
-    r = Relu(a)
-    b = Conv(x, wb)
-    c = Conv(r, wc)
-    y = Add(b, c)
-}"""
 SPIN = 200_000_000  # GPU clocks: long enough for a missing wait to show
-
-
-def images(count, seed=0):
-    """Small integers, like the weights, so that every sum is exact."""
-    return np.random.default_rng(seed).integers(-3, 4, (count, 16, 8, 8)).astype(np.float32)
 
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    model, rng = onnx.parser.parse_model(MODEL), np.random.default_rng(0)
-    for name, size in (("wa", 3), ("wb", 1), ("wc", 1)):
-        weight = rng.integers(-1, 2, (16, 16, size, size)).astype(np.float32)
-        model.graph.initializer.append(numpy_helper.from_array(weight, name))
     path = tmp_path_factory.mktemp("engine") / "branches.kiln"
-    tk.build(model, device="cpu", targets=[find_device(0).target]).save(path)
+    tk.build(model(), device="cpu", targets=[find_device(0).target]).save(path)
     return path
 
 

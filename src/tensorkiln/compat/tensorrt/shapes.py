@@ -41,13 +41,19 @@ def _from_plan(engine: Engine, inputs: Shapes) -> Shapes | None:
     for segment in engine._executor.plan.segments:
         if not isinstance(segment, GpuSegment):
             return None
-        layout = Layout(segment, [known[port.name] for port in segment.inputs])
-        known |= {output.name: output.shape for output in layout.outputs}
+        shapes = [known[port.name] for port in segment.inputs]
+        if any(-1 in shape for shape in shapes):
+            return None
+        for output in Layout(segment, shapes).outputs:
+            found = output.found or [-1] * len(output.shape)
+            known[output.name] = tuple(
+                -1 if at >= 0 else n for n, at in zip(output.shape, found, strict=True)
+            )
     return known
 
 
 def _from_graph(engine: Engine, inputs: Shapes) -> Shapes:
-    """Only for an engine with layers on the CPU, which needs ONNX in any case."""
+    """For what a GPU plan does not tell by itself. This needs ONNX, as layers on the CPU do."""
     import onnx_ir as ir
 
     from tensorkiln import graph

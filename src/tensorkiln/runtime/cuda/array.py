@@ -80,8 +80,14 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         self._note_user(UNKNOWN_STREAM)
-        finished = self._stream is None or (self._ready is not None and self._ready.closed)
-        return self._interface() | {"stream": None if finished else self._stream or LEGACY_STREAM}
+        stream = self._stream
+        if (
+            self._ready is not None
+        ):  # the stream that is named must outlive the array, as the default one does
+            stream = DEFAULT_STREAM
+            with self._device:
+                self._ready.hold_back(stream)
+        return self._interface() | {"stream": LEGACY_STREAM if stream == DEFAULT_STREAM else stream}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._device.index
@@ -118,8 +124,7 @@ class DeviceArray:
         """Makes later work in `stream` wait for the content. Needs the device's context to be current."""
         self._note_user(stream)
         if self._ready is not None:
-            if not self._ready.closed:
-                self._ready.hold_back(stream)
+            self._ready.hold_back(stream)
         elif self._stream is not None and self._stream != stream:
             with Event(self._device) as event:
                 event.record(self._stream)

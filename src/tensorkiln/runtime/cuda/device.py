@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from tensorkiln.engine.errors import DeviceError, KilnError
+from tensorkiln.engine.memory import available_host_memory
 from tensorkiln.runtime.cuda.driver import check, cu, initialize
 
 
@@ -55,6 +56,9 @@ class Device:
         return int(check(cu.cuDeviceGetAttribute, key, self._handle))
 
     def free_memory(self) -> int:
+        """For a GPU that shares the host's memory, the driver would count the page cache as taken."""
+        if self.integrated and (shared := available_host_memory()) is not None:
+            return shared
         with self:
             return int(check(cu.cuMemGetInfo)[0])
 

@@ -30,8 +30,7 @@ class Buffer(Resource):
     """Device memory. The methods work in the default stream, and have finished when they return."""
 
     def __init__(self, device: Device, nbytes: int, purpose: str = "a buffer") -> None:
-        # A GPU that shares the host's memory counts the page cache as taken, so only trying can tell.
-        free = device.total_memory if device.integrated else device.free_memory()
+        free = device.free_memory()
         if nbytes > free:
             raise OutOfMemoryError(
                 f"{device} has {free:,} bytes free, but {nbytes:,} are needed for {purpose}.",

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -58,8 +59,9 @@ class Lane:
             check(cu.cuMemcpyHtoDAsync, address, source, array.nbytes, stream)
             return
         for start, staged, nbytes in self._windows(array.nbytes, stream):
-            for offset, size in self._copy(staged, source + start, nbytes):
-                check(cu.cuMemcpyHtoDAsync, address + start + offset, staged + offset, size, stream)
+            with contextlib.closing(self._copy(staged, source + start, nbytes)) as chunks:
+                for offset, size in chunks:
+                    check(cu.cuMemcpyHtoDAsync, address + start + offset, staged + offset, size, stream)
 
     def download(self, copies: Sequence[tuple[Array, int]], stream: int) -> None:
         """Fills each dense array from its device address, and waits for the stream."""
@@ -113,7 +115,7 @@ class Lane:
             old.close()
         return Pinned(self._device, max(nbytes, 1 << 16))
 
-    def _copy(self, target: int, source: int, nbytes: int) -> Iterator[tuple[int, int]]:
+    def _copy(self, target: int, source: int, nbytes: int) -> Generator[tuple[int, int], None, None]:
         """Copies host memory, and yields the offset and size of each chunk once it is there."""
         if nbytes <= _CHUNK:
             ctypes.memmove(target, source, nbytes)

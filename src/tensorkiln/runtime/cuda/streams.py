@@ -125,9 +125,8 @@ class Timeline:
             self._pending[-1][0].synchronize()
 
     def close(self) -> None:
+        """Each event is destroyed when the last array that points to it goes."""
         if self._pending:
             self._device.release(cu.cuEventSynchronize, self._pending[-1][0].handle)
-        while self._pending:
-            self._pending.pop()[0].close()
-        while self._spare:
-            self._spare.pop().close()
+        self._pending.clear()
+        self._spare.clear()
