@@ -4,7 +4,6 @@ import warnings
 from random import Random
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import pytest
 from hypothesis import HealthCheck, given, note, settings
@@ -33,7 +32,7 @@ def assert_close(found, expected, tolerance, what):
 def check_graph(random, device, tell=print):
     model, make_feeds = random_graph(random)
     method = random.choice(["minmax", "minmax", "minmax", "auto"])
-    tell(f"{method}\n{onnx.printer.to_text(without_weights(model))}")
+    tell(f"{method}\n{ir.from_proto(model).graph}")
     samples = make_feeds(12)
     batch = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or 2
     feeds = {name: array[:batch] for name, array in samples.items()}
@@ -41,9 +40,7 @@ def check_graph(random, device, tell=print):
     for precision, tolerance in FROM_SOURCE.items():
         calibration = {"calibration": samples, "method": method} if precision == "int8" else {}
         with warnings.catch_warnings(action="ignore", category=tk.KilnWarning):
-            built = tk.build(
-                model, precision=precision, device=device, tune=False, check=False, **calibration
-            )
+            built = tk.build(model, precision=precision, device=device, tune=False, **calibration)
         with built, tk.load(built.to_bytes(), device, threads=1) as engine:
             found = engine.run(feeds)
         assert_close(found, expected, tolerance, f"{precision} against the source")
@@ -52,14 +49,6 @@ def check_graph(random, device, tell=print):
             assert_close(
                 found, onnx_runtime_result(portable, feeds), FROM_ITS_OWN_GRAPH[device], "int8 against Q/DQ"
             )
-
-
-def without_weights(model):
-    copy = onnx.ModelProto.FromString(model.SerializeToString())
-    for tensor in copy.graph.initializer:
-        if len(tensor.raw_data) > 64:
-            tensor.raw_data = b""
-    return copy
 
 
 @pytest.fixture(params=PLACES)

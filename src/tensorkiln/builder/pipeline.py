@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -100,7 +101,7 @@ def build(
     if save_to is not None:
         require_writable(save_to, not_over=(model, weights, calibration, cache))
 
-    with out_of_memory_as_error("The build"):
+    with out_of_memory_as_error("The build"), contextlib.ExitStack() as on_failure:
         step("Reading the model", 0, None)
         example_inputs, calibration = frontends.example_for(model, example_inputs, calibration)
         source = frontends.read_model(
@@ -133,6 +134,7 @@ def build(
 
         step("Loading the engine", 0, None)
         engine = Engine(data, f"cuda:{request.gpu.index}" if request.gpu else "cpu", add_plan)
+        on_failure.callback(engine.close)
 
         step("Checking the engine against the source model", 0, None)
         verdict = (
@@ -145,4 +147,5 @@ def build(
             step("Saving the engine", 0, None)
             engine.save(save_to)
         outcome.forget()
+        on_failure.pop_all()
         return engine

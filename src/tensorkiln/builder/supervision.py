@@ -27,6 +27,7 @@ from tensorkiln.engine.progress import KilnWarning, Progress
 T = TypeVar("T")
 
 STALL_SECONDS = 1800.0
+_START_SECONDS = 60.0  # for the child's imports, on top of `stall_seconds`
 _GRACE_SECONDS = 3.0
 _CHILD = (
     f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as s; s._serve()"
@@ -66,7 +67,7 @@ def supervised(job: Callable[..., T], progress: Progress, stall_seconds: float =
             child.stdin.write(pickle.dumps(sys.path) + pickle.dumps((str(log), pickle.dumps(job))))
             child.stdin.flush()
 
-        stage, heard, ended = "Starting", time.monotonic(), False
+        stage, heard, ended = "Starting", time.monotonic() + _START_SECONDS, False
         while True:
             try:
                 kind, *details = events.get(timeout=0.2)

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.backends.cpu import lower
-from tensorkiln.engine.errors import BuildError, InputError, KilnError, ModelError, OutOfMemoryError
+from tensorkiln.engine.errors import BuildError, InputError, ModelError, OutOfMemoryError
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.weights import Array, TensorStore
 from tensorkiln.graph import operands, subgraphs
@@ -98,9 +98,7 @@ def _drops_at_random(node: ir.Node) -> bool:
 def _run(engine: Engine, feeds: Mapping[str, Array]) -> dict[str, Any]:
     try:
         return engine.run(dict(feeds))
-    except OutOfMemoryError:
-        raise
-    except KilnError as error:
+    except (InputError, ModelError) as error:
         raise BuildError(
             f"The engine fails on an input that the source model takes. {error.message}", error.hint
         ) from error

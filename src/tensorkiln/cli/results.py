@@ -39,6 +39,7 @@ def _run_arrays(engine: Engine, arguments: Sequence[str]) -> tuple[str, dict[str
             "No input was given.", hint="Name pictures, or a .npy or .npz file, after the engine."
         )
     feeds = tensors.read_feeds(engine, arguments)
+    feeds = engine._checker.feeds(feeds)
     refuse_nan(feeds)
     return " ".join(arguments), engine.run(feeds)
 
