@@ -44,8 +44,16 @@ def driver():
 
 
 @pytest.fixture
-def executor(driver):
+def executor(driver, monkeypatch):
+    """Takes GPU tensors as an engine hands them over, already converted."""
     executor = CudaExecutor(*diamond_plan(), find_device(0))
+    run = executor.run
+
+    def converting(feeds, **options):
+        converted = {name: as_device_array(x, options.get("stream")) or x for name, x in feeds.items()}
+        return run(converted, **options)
+
+    monkeypatch.setattr(executor, "run", converting)
     yield executor
     executor.close()
 
@@ -388,7 +396,7 @@ def test_an_engine_that_is_dropped_frees_everything(driver):
 @pytest.mark.parametrize(("status", "only"), [("UNKNOWN", ""), ("OUT_OF_MEMORY", "Alloc")])
 def test_any_call_may_fail_without_a_leak_or_a_wrong_answer(driver, status, only):
     plan, store = diamond_plan()
-    x = Foreign(rows(5), offset=4)
+    x, aligned = Foreign(rows(5), offset=4), Foreign(rows(5))
     device, baseline = find_device(0), driver.leaks()
     for nth in itertools.count(1):
         executor = None
@@ -398,6 +406,7 @@ def test_any_call_may_fail_without_a_leak_or_a_wrong_answer(driver, status, only
             assert_equal(executor.run({"x": rows(3)})["y"], expected(rows(3)))
             assert_equal(executor.run({"x": x})["y"].numpy(), expected(rows(5)))
             assert_equal(executor.run({"x": rows(5, 1)})["y"], expected(rows(5, 1)))
+            assert_equal(executor.run({"x": as_device_array(aligned)})["y"].numpy(), expected(rows(5)))
             executor.time({"x": rows(40)}, repeats=1, warmup=0)
             executor.profile({"x": rows(40)}, repeats=1)
         except KilnError as error:

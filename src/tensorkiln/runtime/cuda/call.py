@@ -20,7 +20,7 @@ from tensorkiln.runtime.cuda.staging import Lane
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, Event, is_capturing
 
 Tensor: TypeAlias = Array | DeviceArray
-_KERNEL_ALIGNMENT = 16
+KERNEL_ALIGNMENT = 16
 
 
 class Call:
@@ -176,8 +176,8 @@ class Call:
             if self._capturing:
                 raise InputError(
                     "A call that passes data through the host cannot be captured into a CUDA graph.",
-                    hint="Pass only GPU tensors, to an engine with no layer on the CPU and no output whose size "
-                    "depends on the data.",
+                    hint="Pass only GPU tensors, to an engine with no layer on the CPU and no output whose "
+                    "size depends on the data.",
                 )
             self.lane = self._borrow_lane()
         return self.lane
@@ -193,7 +193,7 @@ class Call:
             value = self._host[name]
             array = self._allocate(name, value.shape, value.dtype, value.nbytes)
             self._lane().upload(array.address, value, self.stream)
-        elif array.address % _KERNEL_ALIGNMENT:
+        elif array.address % KERNEL_ALIGNMENT:
             array = self._copy(self._allocate(name, array.shape, array.dtype, array.nbytes), array)
         return array
 
@@ -207,7 +207,7 @@ class Call:
         """Whether kernels may store into the caller's array: it is aligned, and overlaps no other."""
         start, end = array.address, array.address + array.nbytes
         sharers = sum(each.address < end and start < each.address + each.nbytes for each in self._borrowed)
-        return start % _KERNEL_ALIGNMENT == 0 and sharers <= 1
+        return start % KERNEL_ALIGNMENT == 0 and sharers <= 1
 
     def _deliver(self, name: str, target: DeviceArray | None) -> DeviceArray:
         array = self._on_device(name)

@@ -24,6 +24,7 @@ from tensorkiln.runtime.cuda.device import Device
 from tensorkiln.runtime.cuda.foreign import as_device_array
 from tensorkiln.runtime.cuda.profile import TaskTime, profile_tasks
 from tensorkiln.runtime.cuda.program import Instance, Program
+from tensorkiln.runtime.cuda.shortcut import Shortcut
 from tensorkiln.runtime.cuda.staging import Lane, copy_workers
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, stream_handle, time_repeats
 
@@ -44,6 +45,7 @@ class CudaExecutor:
             if isinstance(segment, CpuSegment)
         }
         self._program = Program(plan, tensors, device)
+        self._shortcut = Shortcut.of(self._program, plan)
         self._workers = copy_workers()
         self._lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
         for _ in range(_LANES):
@@ -68,7 +70,7 @@ class CudaExecutor:
         The work goes to `stream`, or else to the stream of the first GPU tensor. `out` names arrays, on the
         GPU or the host, that receive outputs.
         """
-        return self._run(feeds, stream, out or {})
+        return self._run(feeds, stream, out)
 
     def samples(self, feeds: Mapping[str, Any], *, repeats: int = 50, warmup: int = 5) -> list[float]:
         """The microseconds of each of `repeats` replays, with the inputs already on the GPU.
@@ -116,30 +118,19 @@ class CudaExecutor:
         self,
         feeds: Mapping[str, Any],
         stream: Any,
-        out: Mapping[str, Any],
+        out: Mapping[str, Any] | None,
         probes: tuple[_GpuProbe, _CpuProbe] | None = None,
     ) -> dict[str, Any]:
         handle = None if stream is None else stream_handle(stream)
-        inputs = {name: as_device_array(value, handle) or np.asarray(value) for name, value in feeds.items()}
-        targets = {name: self._target(name, value, handle) for name, value in out.items()}
         with self._gate:
             if self._closed:
                 raise DeviceError("The engine is closed.", hint="Load it again.")
             self._calls += 1
         try:
             with self.device:
-                call = Call(self._program, inputs, targets, handle, self._borrow_lane)
-                try:
-                    call.start()
-                    self._run_segments(call, probes)
-                    return call.finish(self.plan.outputs, inputs)
-                except BaseException:
-                    call.abandon()
-                    raise
-                finally:
-                    call.release()
-                    if call.lane is not None:
-                        self._lanes.put(call.lane)
+                if self._shortcut and not (out or probes) and (results := self._shortcut.run(feeds, handle)):
+                    return results
+                return self._call(feeds, handle, out or {}, probes)
         except MemoryError as error:
             raise OutOfMemoryError(
                 f"The host ran out of memory. {error}", hint="Use a smaller batch."
@@ -149,6 +140,28 @@ class CudaExecutor:
                 self._calls -= 1
                 if self._closed:
                     self._quiet.notify_all()
+
+    def _call(
+        self,
+        feeds: Mapping[str, Any],
+        stream: int | None,
+        out: Mapping[str, Any],
+        probes: tuple[_GpuProbe, _CpuProbe] | None,
+    ) -> dict[str, Any]:
+        inputs = {name: as_device_array(value, stream) or np.asarray(value) for name, value in feeds.items()}
+        targets = {name: self._target(name, value, stream) for name, value in out.items()}
+        call = Call(self._program, inputs, targets, stream, self._borrow_lane)
+        try:
+            call.start()
+            self._run_segments(call, probes)
+            return call.finish(self.plan.outputs, inputs)
+        except BaseException:
+            call.abandon()
+            raise
+        finally:
+            call.release()
+            if call.lane is not None:
+                self._lanes.put(call.lane)
 
     def _run_segments(self, call: Call, probes: tuple[_GpuProbe, _CpuProbe] | None) -> None:
         for index, segment in enumerate(self.plan.segments):

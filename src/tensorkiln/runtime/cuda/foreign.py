@@ -77,7 +77,8 @@ def _from_torch(torch: Any, tensor: Any, writable: bool) -> DeviceArray:
             raise _strided()
         tensor = tensor.detach().resolve_neg().contiguous()
     index = tensor.get_device()
-    stream = torch.cuda.current_stream(index).cuda_stream
+    raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # what Triton uses: it makes no object
+    stream = raw_stream(index) if raw_stream else torch.cuda.current_stream(index).cuda_stream
     dtype = _dtype(tensor.dtype)
     return DeviceArray(primary_device(index), tensor.data_ptr(), tuple(tensor.shape), dtype, tensor, stream)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import deque
 from dataclasses import dataclass
@@ -85,18 +86,30 @@ class Allocation:
 
 def locate(address: int) -> Allocation | None:
     """The allocation that holds `address`. None for ordinary host memory and for freed memory."""
-    names = ("MEMORY_TYPE", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
-    keys = [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+    keys = _pointer_attributes()
     kind, device, start, size = map(int, check(cu.cuPointerGetAttributes, len(keys), keys, address))
     if not kind:
         return None
     return Allocation(device, kind == cu.CUmemorytype.CU_MEMORYTYPE_HOST, start + size - address)
 
 
+@functools.cache
+def _pointer_attributes() -> list[Any]:
+    names = ("MEMORY_TYPE", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
+    return [getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+
+
 class Block(Buffer):
     """A pool's buffer. `streams` are those in which work on it may still be queued."""
 
     streams: set[int]
+
+
+@functools.lru_cache(1024)
+def _size_class(nbytes: int) -> int:
+    """At most an eighth more, so that shapes which differ a little share their blocks."""
+    step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 4, 0))
+    return max(-(-nbytes // step), 1) * step
 
 
 class Pool:
@@ -111,8 +124,7 @@ class Pool:
 
     def take(self, nbytes: int, stream: int, purpose: str) -> Block:
         """A block that work queued in `stream` from now on may overwrite."""
-        step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 4, 0))
-        size = max(-(-nbytes // step), 1) * step
+        size = _size_class(nbytes)
         streams = {UNKNOWN_STREAM if stream == PER_THREAD_STREAM else stream}
         with self._lock:
             while self._returned:
