@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tensorkiln.engine.errors import OptionError, did_you_mean
 
@@ -15,6 +16,7 @@ class Target:
     shared_bytes: int
     processors: int
     int8_macs: int
+    native: Literal["", "hopper", "turing"] = ""  # the matrix products that it has in CUDA C++
 
     @property
     def name(self) -> str:
@@ -30,11 +32,12 @@ _KIB = 1024
 _TARGETS = {
     target.name: target
     for target in (
+        Target(75, 64 * _KIB, 40, 1024, "turing"),
         Target(80, 163 * _KIB, 108, 2048),
         Target(86, 99 * _KIB, 68, 1024),
         Target(87, 163 * _KIB, 16, 2048),
         Target(89, 99 * _KIB, 76, 1024),
-        Target(90, 227 * _KIB, 132, 6144),
+        Target(90, 227 * _KIB, 132, 4096, "hopper"),
         Target(100, 227 * _KIB, 148, 8192),
         Target(120, 99 * _KIB, 84, 1024),
     )

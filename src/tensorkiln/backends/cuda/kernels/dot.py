@@ -1,143 +1,50 @@
-"""Matrix products on tensor cores. A convolution is one whose left side is read straight from the picture."""
+"""Matrix products on tensor cores. A convolution is one whose left side is read straight from the picture.
+
+Triton serves every GPU from sm_80 on. CUDA C++ is faster on Hopper, and the only way to Turing's tensor cores.
+"""
 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from types import ModuleType
+from typing import TypeAlias
 
-import numpy as np
-
-from tensorkiln.backends.cuda.kernels.source import Candidate, Code, Source, triton_type
-from tensorkiln.backends.cuda.kernels.tile import Side, Tile, extent_of, loop_side, power_of_two, side, spread
-from tensorkiln.backends.cuda.program.index import Expr, Var, ceil_div, expr, unflatten
-from tensorkiln.backends.cuda.program.scalar import literal, loads, result, walk
-from tensorkiln.backends.cuda.program.steps import Dot, Product
+from tensorkiln.backends.cuda.kernels import native, triton_dot
+from tensorkiln.backends.cuda.kernels.native import hopper, turing
+from tensorkiln.backends.cuda.kernels.native.code import InexpressibleError
+from tensorkiln.backends.cuda.kernels.source import Candidate
+from tensorkiln.backends.cuda.kernels.tile import extent_of
+from tensorkiln.backends.cuda.program.steps import Dot
 from tensorkiln.backends.cuda.targets import Target
 
-_SHAPES = (
-    *((16, n, 2) for n in (16, 32)),
-    *((m, n, 4) for m, n in ((16, 64), (32, 32), (32, 64), (256, 16), (256, 32))),
-    *((m, n, 4) for m in (64, 128) for n in (16, 32, 64, 128)),
-    *((m, n, 8) for m, n in ((128, 64), (128, 128), (128, 256), (256, 64), (256, 128))),
-)
-
-
-@dataclass(frozen=True)
-class Tactic:
-    """With `early`, what the epilogue reads is asked for before the product starts."""
-
-    m: int
-    n: int
-    k: int
-    warps: int
-    stages: int
-    early: bool
-
-    def __str__(self) -> str:
-        return f"dot {self.m}x{self.n}x{self.k} w{self.warps} s{self.stages}" + " early" * self.early
-
-
-@dataclass(frozen=True)
-class _Problem:
-    batch: int
-    m: int
-    n: int
-    k: int
-    run: int  # the length of the innermost axis of the depth
-    itemsize: int
+Tactic: TypeAlias = triton_dot.Tactic | hopper.Tactic | turing.Tactic
+_NATIVE = {"hopper": hopper, "turing": turing}
+_WRITERS = {module.Tactic: module for module in (triton_dot, hopper, turing)}
 
 
 def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    groups = (step.batch, step.rows, step.columns, step.main.depth, step.main.depth[-1:])
-    batch, m, n, k, run = (max(extent_of(axes).evaluate(dims), 1) for axes in groups)
-    problem = _Problem(batch, m, n, k, run, np.dtype(step.main.left.dtype).itemsize)
-    least = max(32 // problem.itemsize, 16)
-    depths = [size for size in (16, 32, 64, 128, 256, 512) if least <= size <= max(power_of_two(k), least)]
-    costs = {}
-    for (rows, columns, warps), depth, stages in itertools.product(_SHAPES, depths, (2, 3, 4, 6)):
-        if columns > max(power_of_two(n), 16) or depth * problem.itemsize > (512 if rows < 64 else 256):
-            continue
-        early = rows * columns <= 1024 * warps
-        tactic = Tactic(rows, columns, depth, warps, min(stages, math.ceil(k / depth)), early)
-        if _shared_bytes(problem, tactic) <= target.shared_bytes - 8192:
-            costs[tactic] = _cycles(problem, tactic, target)
-    # The estimate is rough, so many shapes of tile come ahead of many variants of one.
-    seen: dict[tuple[int, ...], int] = {}
-    for tactic in sorted(costs, key=costs.__getitem__):
-        shape = (tactic.m, tactic.n, tactic.warps)
-        seen[shape] = seen.get(shape, -1) + 1
-        costs[tactic] *= 1 + 0.15 * seen[shape]
-    return sorted(costs, key=costs.__getitem__)
+    """The two kinds take turns, since their estimates cannot be compared closely."""
+    own = _native(_NATIVE[target.native], step, target, dims) if target.native else []
+    if own and target.native == "turing":
+        return own
+    pairs = itertools.zip_longest(own, triton_dot.tactics(step, target, dims))
+    return [tactic for pair in pairs for tactic in pair if tactic is not None]
 
 
-def _shared_bytes(problem: _Problem, tactic: Tactic) -> int:
-    copies = 2 if problem.itemsize == 4 else 1  # FP32 is split into two TF32 parts
-    return (tactic.stages + copies - 1) * tactic.k * (tactic.m + tactic.n) * problem.itemsize
-
-
-def _cycles(problem: _Problem, tactic: Tactic, target: Target) -> float:
-    blocks = problem.batch * math.ceil(problem.m / tactic.m) * math.ceil(problem.n / tactic.n)
-    passes = math.ceil(problem.k / tactic.k)
-    depth_bytes = passes * tactic.k * problem.itemsize
-    area, threads = tactic.m * tactic.n, 32 * tactic.warps
-    registers = area / threads * (2 if problem.itemsize == 4 else 1) + 48
-    resident = max(
-        1, min(target.shared_bytes // _shared_bytes(problem, tactic), 65536 // (registers * threads))
-    )
-    products = area * depth_bytes * (3 if problem.itemsize == 4 else 1) / target.int8_macs
-    copies = (tactic.m + tactic.n) * depth_bytes / 48
-    loop = max(products * (2 if tactic.m < 64 else 1), copies) + passes * (
-        20 if problem.run % tactic.k == 0 else 40
-    )
-    busy = loop + area / 16 + 150
-    alone = 1500 + loop + passes * (40 + 300 / max(tactic.stages - 1, 1)) + area * 12 / threads
-    each = math.ceil(blocks / target.processors)
-    return (max(each * busy, math.ceil(each / resident) * alone) + each * busy / 4) * (1 + (registers > 255))
+def _native(family: ModuleType, step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
+    fixed = all(extent_of(axes).number for axes in (step.columns, step.main.depth))
+    if not fixed or step.main.left.dtype == "float32" or native.compiler_version() is None:
+        return []
+    found: list[Tactic] = family.tactics(step, target, dims)
+    try:
+        for tactic in found[:1]:
+            write(step, tactic, target)
+    except InexpressibleError:
+        return []
+    return found
 
 
 def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
-    source = Source(target)
-    counts = (
-        extent_of(step.batch),
-        ceil_div(extent_of(step.rows), tactic.m),
-        ceil_div(extent_of(step.columns), tactic.n),
-    )
-    blocks = counts[0] * counts[1] * counts[2]
-    batch, row_tile, column_tile = unflatten(source.block(blocks), counts)
-    fixed = spread(step.batch, batch)
-    rows = side(source, "m", step.rows, row_tile, tactic.m, 0)
-    columns = side(source, "n", step.columns, column_tile, tactic.n, 1)
-    output = Tile(source, rows, columns, fixed)
-    dtype = "int32" if step.main.left.dtype == "int8" else "float32"
-
-    source.line(f"acc = tl.full({output.shape}, 0, {triton_type(dtype)})")
-    if step.start is not None:
-        width = extent_of(step.start.depth).usual
-        _accumulate(source, step.start, "j", min(width & -width, 128), rows, columns, fixed)
-        source.line(f"acc = acc * {int(step.start_factor)}")
-    if tactic.early:
-        values = [store.value for store in step.stores]
-        for load in sorted(loads(*values), key=lambda load: load.stored.role != "constant"):
-            if result(dtype) not in walk(load):
-                output.value(load)
-    _accumulate(source, step.main, "k", tactic.k, rows, columns, fixed)
-    output.provide(result(dtype), Code("acc", output.lanes))
-    for store in step.stores:
-        output.store(store)
-    return source.finish(f"dot_{step.main.left.dtype}", blocks, str(tactic), tactic.warps, tactic.stages)
-
-
-def _accumulate(
-    source: Source, product: Product, name: str, width: int, rows: Side, columns: Side, fixed: dict[Var, Expr]
-) -> None:
-    dtype = product.left.dtype
-    zero = literal(0, dtype)
-    option = {"int8": "out_dtype=tl.int32", "float32": 'input_precision="tf32x3"'}.get(dtype, "")
-    with source.loop(ceil_div(extent_of(product.depth), expr(width))) as step:
-        across = loop_side(source, f"{name}a", product.depth, step, width, 1)
-        down = loop_side(source, f"{name}b", product.depth, step, width, 0)
-        left = Tile(source, rows, across, fixed).whole(product.left, zero)
-        right = Tile(source, down, columns, fixed).whole(product.right, zero)
-        source.line(f"acc = tl.dot({left}, {right}, acc, {option})")
+    candidate: Candidate = _WRITERS[type(tactic)].write(step, tactic, target)
+    return candidate

@@ -25,8 +25,8 @@ from tensorkiln.backends.cuda.program.scalar import (
     widen,
     within,
 )
-from tensorkiln.backends.cuda.program.steps import Dot, Product, Store
-from tensorkiln.backends.cuda.program.storage import Stored, constant, inside, lanes
+from tensorkiln.backends.cuda.program.steps import Dot, Product, Sliding, Store
+from tensorkiln.backends.cuda.program.storage import MOST_ELEMENTS, Stored, constant, inside, lanes
 
 
 @dataclass(frozen=True)
@@ -155,9 +155,22 @@ def _on_tensor_cores(node: Node, conv: Convolution) -> Tensor:
         step.start = borders.outside_sums(
             conv.weights.recipe.array, conv.slides, x.shape[2:], exprs(pixel), output
         )
-        step.start_factor = conv.grid.zero
+        step.padding = 0 if step.start is None else conv.grid.zero
+    if rank == 2 and math.prod(kernel) > 1 and all(slide.stride == 1 for slide in conv.slides):
+        step.sliding = _sliding(x, conv.slides, (expr(image), expr(group) * depth + expr(channel)))
     node.builder.add(step)
     return read(target)
+
+
+def _sliding(x: Tensor, slides: list[Slide], lead: Index) -> Sliding:
+    pixel = variables("padded", [MOST_ELEMENTS] * len(slides))
+    source = sources(slides, exprs(pixel), exprs([0] * len(slides)))
+    shared = []
+    for slide, size in zip(slides, x.shape[2:], strict=True):
+        after = slide.source(slide.outputs - 1, slide.taps - 1) - size + 1
+        shared.append(max(min(slide.before.number or 0, after.number or 0, slide.span - 1), 0))
+    value = within(inside(source, x.shape[2:]), x.at((*lead, *source)), literal(0, x.dtype))
+    return Sliding(pixel, value, tuple(slide.dilation for slide in slides), tuple(shared))
 
 
 def _depthwise(node: Node, conv: Convolution) -> Tensor:

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
+from tensorkiln.backends.cuda.kernels import native
 from tensorkiln.backends.cuda.kernels.source import KernelText
 from tensorkiln.backends.cuda.tuning import cache
 from tensorkiln.backends.cuda.tuning.worker import Worker, WorkerError
@@ -21,6 +22,7 @@ from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.memory import available_host_memory
 from tensorkiln.engine.progress import Progress
 
+_COMPILERS = {"triton": f"{__package__}.triton_process", "c++": f"{__package__}.nvrtc_process"}
 _SECONDS = 600
 _IDLE_SECONDS = 20
 _WORKER_BYTES = 600 << 20
@@ -32,7 +34,8 @@ def toolchain() -> str:
     """Changes whenever the same text may give other machine code."""
     helpers = importlib.resources.files("tensorkiln.backends.cuda.kernels").joinpath("device.py").read_bytes()
     packages = importlib.metadata.packages_distributions().get("triton", [])
-    return cache.key_of(helpers, sorted(map(importlib.metadata.version, packages)))
+    versions = sorted(map(importlib.metadata.version, packages))
+    return cache.key_of(helpers, versions, native.headers(), native.compiler_version())
 
 
 def compile_kernels(texts: Iterable[KernelText], progress: Progress) -> dict[KernelText, Kernel | str]:
@@ -64,7 +67,7 @@ def _worker_count() -> int:
 def _compile(text: KernelText) -> Kernel | str:
     worker = _idle.take()
     try:
-        kernel: Kernel = worker.call(text, seconds=_SECONDS)
+        kernel: Kernel = worker.call(_COMPILERS[text.language], text, seconds=_SECONDS)
     except WorkerError as error:
         return str(error)
     finally:
@@ -88,7 +91,7 @@ class _IdleWorkers:
     def take(self) -> Worker:
         with self._lock:
             if not self._timers:
-                return Worker("tensorkiln.backends.cuda.tuning.triton_process", _ENVIRONMENT)
+                return Worker(_ENVIRONMENT)
             worker, timer = self._timers.popitem()
         timer.cancel()
         return worker

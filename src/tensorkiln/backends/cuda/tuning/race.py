@@ -20,7 +20,7 @@ from tensorkiln.engine.errors import DeviceError, OutOfMemoryError
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda import find_device
 
-_SECONDS = 120
+_SECONDS = 60
 
 
 class Referee:
@@ -28,15 +28,15 @@ class Referee:
         device = find_device(index)
         self.card, self.processors = device.name, device.multiprocessors
         self._index = index
-        self._worker = Worker(timing_process.__name__)
+        self._worker = Worker()
 
     def close(self) -> None:
         self._worker.close()
 
-    def key(self, candidates: Sequence[Candidate], dims: Mapping[str, int]) -> str:
-        tensors = [each for each in candidates[0].arguments if isinstance(each, Stored)]
+    def key(self, first: Candidate, dims: Mapping[str, int]) -> str:
+        tensors = [each for each in first.arguments if isinstance(each, Stored)]
         sizes = [[size.evaluate(dims) for size in stored.room] for stored in tensors]
-        return cache.key_of(self.card, toolchain(), [candidate.kernel for candidate in candidates], sizes)
+        return cache.key_of(self.card, toolchain(), first.kernel, sizes)
 
     def recall(self, key: str) -> dict[str, float] | None:
         """The microseconds of each tactic that passed."""
@@ -52,7 +52,7 @@ class Referee:
             Operand(
                 stored.dtype,
                 product(stored.room).evaluate(dims),
-                stored.recipe and stored.recipe.array,
+                stored.content,
                 stored in written,
             )
             for stored in tensors
@@ -67,7 +67,11 @@ class Referee:
             trial = Trial(kernel, candidate.blocks.evaluate(dims), (*args, *[(0,)] * candidate.kernel.nulls))
             try:
                 outcome = self._worker.call(
-                    self._index, None if loaded else operands, trial, seconds=_SECONDS
+                    timing_process.__name__,
+                    self._index,
+                    None if loaded else operands,
+                    trial,
+                    seconds=_SECONDS,
                 )
                 outcomes[candidate.tactic], loaded = outcome, True
             except OutOfMemoryError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -118,23 +119,33 @@ def _usable(
 
 
 def _time(contests: Sequence[_Contest], target: Target, referee: Referee, progress: Progress) -> None:
-    keys = []
+    """Steps whose first candidates are the same share one race, whose result is kept for later builds."""
+    alike: dict[str, list[_Contest]] = defaultdict(list)
     for contest in contests:
-        contest.entrants = list(itertools.islice(contest.offered, _TIMED[isinstance(contest.step, Dot)]))
-        keys.append(referee.key(contest.entrants, contest.dims))
-        if times := referee.recall(keys[-1]):
-            fastest = min(times, key=times.__getitem__)
-            contest.entrants = [candidate for candidate in contest.entrants if candidate.tactic == fastest]
-    kernels = _compile(contests, progress)
-    known: dict[str, dict[str, float] | None] = {}
-    for done, (contest, key) in enumerate(zip(contests, keys, strict=True)):
-        progress(f"Timing tactics: {_name(contest.step)}", done, len(contests))
-        usable = _usable(contest, kernels, target)
-        if len(usable) > 1 and key not in known:
-            known[key] = referee.race(key, contest.step, usable, contest.dims)
-        if (times := known.get(key)) is None:
-            contest.winner = next(iter(usable), None)
-        else:
-            passed = (entry for entry in usable if entry[0].tactic in times)
-            contest.winner = min(passed, key=lambda entry: (times or {})[entry[0].tactic], default=None)
-    progress("Timing tactics", len(contests), len(contests))
+        contest.entrants = list(itertools.islice(contest.offered, 1))
+        if contest.entrants:
+            alike[referee.key(contest.entrants[0], contest.dims)].append(contest)
+    times = {key: referee.recall(key) for key in alike}
+    races = {key: group[0] for key, group in alike.items() if not times[key]}
+    for contest in races.values():
+        contest.entrants += itertools.islice(contest.offered, _TIMED[isinstance(contest.step, Dot)] - 1)
+    kernels = _compile(list(races.values()), progress)
+    for done, (key, contest) in enumerate(races.items()):
+        progress(f"Timing tactics: {_name(contest.step)}", done, len(races))
+        if len(usable := _usable(contest, kernels, target)) > 1:
+            times[key] = referee.race(key, contest.step, usable, contest.dims)
+    for key, group in alike.items():
+        ranked = sorted((times[key] or {}).items(), key=lambda entry: entry[1])
+        for contest in group:
+            contest.offered = _in_order(contest, contest.entrants, [tactic for tactic, _ in ranked], target)
+    if races:
+        progress("Timing tactics", len(races), len(races))
+
+
+def _in_order(
+    contest: _Contest, written: list[Candidate], tactics: Sequence[str], target: Target
+) -> Iterator[Candidate]:
+    for tactic in tactics:
+        known = [candidate for candidate in written if candidate.tactic == tactic]
+        yield from known or candidates(contest.step, target, contest.dims, tactic)
+    yield from candidates(contest.step, target, contest.dims)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,10 @@ from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda import Buffer, Device, Function, Graph, Node, find_device
 
-_SAMPLE_BYTES = 1 << 16
+_SAMPLE_BYTES = 1 << 15
 _PATTERN = 1_000_003
 _CHAIN = 12
+_CHAIN_MICROSECONDS = 400
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Outcome:
 
 _held = contextlib.ExitStack()
 _buffers: list[tuple[Operand, Buffer]] = []
+_pace: list[float] = []  # how long the first candidate for these buffers took
 
 
 def answer(index: int, operands: list[Operand] | None, trial: Trial) -> Outcome:
@@ -50,19 +53,25 @@ def answer(index: int, operands: list[Operand] | None, trial: Trial) -> Outcome:
     device = find_device(index)
     if operands is not None:
         _held.close()
+        _pace.clear()
         _buffers[:] = [(operand, _held.enter_context(_filled(device, operand))) for operand in operands]
     outputs = [(operand, buffer) for operand, buffer in _buffers if operand.written]
     for _, buffer in outputs:
         buffer.fill(0x5A)
     args = [_buffers[arg][1].address if isinstance(arg, int) else arg[0] for arg in trial.args]
     with Function(device, trial.kernel) as function:
-        with Graph(device, [Node(function, trial.blocks, args)]) as once:
-            rough = once.time(repeats=1, warmup=1)
-        samples = [_sample(operand, buffer) for operand, buffer in outputs]
-        length = int(np.clip(1000 / max(rough, 1), 1, _CHAIN))
-        chain = [Node(function, trial.blocks, args, [step - 1] if step else []) for step in range(length)]
-        with Graph(device, chain) as graph:
-            return Outcome(graph.time(repeats=7, warmup=1) / length, samples)
+        if not _pace:
+            _pace.append(_time(Node(function, trial.blocks, args), 2, repeats=1))
+        length = int(np.clip(_CHAIN_MICROSECONDS / _pace[0], 2, _CHAIN))
+        microseconds = _time(Node(function, trial.blocks, args), length, repeats=5)
+    return Outcome(microseconds, [_sample(operand, buffer) for operand, buffer in outputs])
+
+
+def _time(node: Node, length: int, repeats: int) -> float:
+    """A chain hides the cost of starting a graph, and lets each launch start early as it will in an engine."""
+    chain = [dataclasses.replace(node, after=[step - 1] if step else []) for step in range(length)]
+    with Graph(node.function.device, chain) as graph:
+        return max(graph.time(repeats=repeats, warmup=1) / length, 0.01)
 
 
 def _filled(device: Device, operand: Operand) -> Buffer:

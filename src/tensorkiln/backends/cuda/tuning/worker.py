@@ -25,16 +25,15 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """Runs the function `answer` of `module`. In `environment`, None removes a variable."""
+    """In `environment`, None removes a variable."""
 
-    def __init__(self, module: str, environment: Mapping[str, str | None] | None = None) -> None:
-        self._module = module
+    def __init__(self, environment: Mapping[str, str | None] | None = None) -> None:
         self._environment = {**os.environ, **(environment or {})}
         self._child: subprocess.Popen[bytes] | None = None
 
-    def call(self, *args: Any, seconds: float) -> Any:
-        """A `KilnError` in the child is raised here."""
-        request = pickle.dumps((self._module, args))
+    def call(self, module: str, *args: Any, seconds: float) -> Any:
+        """Runs the function `answer` of `module`. A `KilnError` in the child is raised here."""
+        request = pickle.dumps((module, args))
         try:
             if self._child is None or self._child.poll() is not None:
                 self.close()

@@ -1,0 +1,177 @@
+// What generated code calls. A float16 value is held as a float, and converted where it meets memory.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+typedef signed char int8;
+typedef unsigned char uint8;
+typedef short int16;
+typedef unsigned short uint16;
+typedef int int32;
+typedef unsigned uint32;
+typedef long long int64;
+typedef unsigned long long uint64;
+typedef float float32;
+struct float16 {
+  uint16 bits;
+};
+
+// Sixteen bytes of an operand. Where `inside` is false nothing is read, and padding takes their place.
+struct Piece {
+  const void* address;
+  bool inside;
+};
+
+INLINE int quotient(int a, int b) { return uint32(a) / uint32(b); }
+INLINE int modulus(int a, int b) { return uint32(a) % uint32(b); }
+
+// A dividend below 2^31 needs no correction after the multiplication, which the compiler cannot know.
+template <uint32 B> INLINE int quotient(int a) {
+  if constexpr ((B & (B - 1)) == 0) {
+    return uint32(a) / B;
+  } else {
+    constexpr int SHIFT = [] { int bits = 0; while (B >> bits > 1) ++bits; return bits; }();
+    return __umulhi(a, uint32((1ull << (32 + SHIFT)) / B + 1)) >> SHIFT;
+  }
+}
+
+template <uint32 B> INLINE int modulus(int a) { return a - quotient<B>(a) * int(B); }
+INLINE int floor_divide(int a, int b) { return a / b - (a % b < 0); }
+
+INLINE float widen(uint16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+INLINE uint16 narrow(float x) {
+  uint16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+INLINE float larger(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+INLINE float smaller(float a, float b) { return -larger(-a, -b); }
+
+// Adding 1.5 * 2^23 rounds to nearest even, and leaves the integer in the low bits.
+constexpr float ROUNDER = 12582912.f;
+INLINE float level(float x) { return __fadd_rn(__fadd_rn(fminf(fmaxf(x, -128.f), 127.f), ROUNDER), -ROUNDER); }
+INLINE int8 saturate(float x) { return __float_as_int(__fadd_rn(fminf(fmaxf(x, -128.f), 127.f), ROUNDER)); }
+
+INLINE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float sigmoid(float x) { return quick_reciprocal(1.f + quick_exp2(x * -1.4426950408889634f)); }
+INLINE float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
+
+INLINE float mish(float x) {
+  float e = quick_exp2(fminf(x * 1.4426950408889634f, 30.f)), n = e * (e + 2.f);
+  return x * n * quick_reciprocal(n + 2.f);
+}
+
+template <class T> INLINE T read(const T* p) { return *p; }
+INLINE float read(const float16* p) { return widen(p->bits); }
+template <class T, class U> INLINE void write(T* p, U x) { *p = x; }
+INLINE void write(float16* p, float x) { p->bits = narrow(x); }
+
+// N neighbouring elements, moved in as few accesses as can be. They fill whole words.
+template <class T, int N> struct Vector {
+  static constexpr int WORDS = N * sizeof(T) / 4;
+  uint32 w[WORDS];
+
+  // The statements are volatile so that no read moves ahead of the wait for the kernel before.
+  INLINE void load(const T* p) {
+    if constexpr (WORDS >= 4) {
+      UNROLL for (int i = 0; i < WORDS; i += 4)
+        asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(w[i]), "=r"(w[i + 1]), "=r"(w[i + 2]), "=r"(w[i + 3]) : "l"((const uint32*)p + i));
+    } else if constexpr (WORDS == 2) {
+      asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(p));
+    } else {
+      asm volatile("ld.global.u32 %0, [%1];" : "=r"(w[0]) : "l"(p));
+    }
+  }
+
+  // For what is read once, so that it does not push scales and biases out of the first-level cache.
+  INLINE void stream(const T* p) {
+    if constexpr (WORDS == 4) {
+      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(p));
+    } else {
+      load(p);
+    }
+  }
+
+  INLINE void clear() { UNROLL for (int i = 0; i < WORDS; ++i) w[i] = 0; }
+
+  INLINE void store(T* p) const {
+    if constexpr (WORDS >= 4) {
+      UNROLL for (int i = 0; i < WORDS; i += 4) ((uint4*)p)[i / 4] = make_uint4(w[i], w[i + 1], w[i + 2], w[i + 3]);
+    } else if constexpr (WORDS == 2) {
+      *(uint2*)p = make_uint2(w[0], w[1]);
+    } else {
+      *(uint32*)p = w[0];
+    }
+  }
+};
+
+template <int N> INLINE float element(const Vector<float32, N>& v, int i) { return __uint_as_float(v.w[i]); }
+template <int N> INLINE float element(const Vector<float16, N>& v, int i) { return widen(v.w[i / 2] >> i % 2 * 16); }
+template <int N> INLINE int8 element(const Vector<int8, N>& v, int i) { return v.w[i / 4] >> i % 4 * 8; }
+
+// Both instructions run on the multiply units, which the rest of an epilogue leaves idle.
+template <int N> INLINE float real_element(const Vector<int8, N>& v, int i) {
+  return __fadd_rn(__int_as_float(__dp4a(int(v.w[i / 4]), 1 << i % 4 * 8, 0x4B400000)), -ROUNDER);
+}
+
+template <int N> INLINE void put(float32* p, const float (&x)[N]) {
+  Vector<float32, N> v;
+  UNROLL for (int i = 0; i < N; ++i) v.w[i] = __float_as_uint(x[i]);
+  v.store(p);
+}
+
+template <int N> INLINE void put(float16* p, const float (&x)[N]) {
+  Vector<float16, N> v;
+  UNROLL for (int i = 0; i < N; i += 2) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(v.w[i / 2]) : "f"(x[i]), "f"(x[i + 1]));
+#else
+    v.w[i / 2] = narrow(x[i]) | uint32(narrow(x[i + 1])) << 16;
+#endif
+  }
+  v.store(p);
+}
+
+// Rounds to nearest even and clamps.
+template <int N> INLINE void put(int8* p, const float (&x)[N]) {
+  Vector<int8, N> v;
+  UNROLL for (int i = 0; i < N; i += 4)
+    asm("{ .reg .s32 a, b, c, d; .reg .b32 t;"
+        "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
+        "cvt.pack.sat.s8.s32.b32 t, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, t; }"
+        : "=r"(v.w[i / 4]) : "f"(x[i]), "f"(x[i + 1]), "f"(x[i + 2]), "f"(x[i + 3]));
+  v.store(p);
+}
+
+// Tensor cores give a thread the columns 8j + 2q and the next, for its q = lane % 4. Loading row `row` of the
+// right operand from this column instead leaves each thread with runs of V neighbouring columns.
+template <int V> INLINE constexpr int column_of(int row) {
+  int within = row % (4 * V);
+  return row - within + within % 8 / 2 * V + within / 8 * 2 + within % 2;
+}

@@ -1,0 +1,131 @@
+"""What the rows of a product stand for, and where its operands are."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.kernels.native.code import Arguments, function
+from tensorkiln.backends.cuda.kernels.native.vectors import piece
+from tensorkiln.backends.cuda.kernels.tile import extent_of, spread
+from tensorkiln.backends.cuda.program.index import Expr, Index, Var, ceil_div, expr, product, unflatten
+from tensorkiln.backends.cuda.program.steps import Dot, Sliding
+from tensorkiln.backends.cuda.program.storage import lanes
+
+_ANY = expr(2**31 - 1)
+_ROW = expr(Var("m", _ANY))
+_WIDEST_STRIP = 128
+_STRIP = 64
+
+
+@dataclass(frozen=True)
+class Halo:
+    """Pictures laid end to end as one run of pixels, so that each tap of a window is a fixed distance away.
+
+    A wide picture is cut into `strips` of `width` outputs. The padding after one line or picture is also
+    that before the next. Rows that fall in it are computed, and not stored.
+    """
+
+    width: int
+    pitch: int
+    shape: Index  # pictures, strips, lines, pitch
+    shifts: tuple[int, ...]
+
+
+def halo_of(step: Dot) -> Halo | None:
+    if (sliding := step.sliding) is None:
+        return None
+    images, height, width = (axis.extent for axis in step.rows)
+    (down, across), (tall, wide) = sliding.dilations, (tap.extent.usual for tap in step.main.depth[:2])
+    extra = (wide - 1) * across
+    if width.number is not None and width.number <= _WIDEST_STRIP:
+        strip, pitch = width.number, width.number + extra - sliding.shared[1]
+    else:
+        strip = math.ceil(width.usual / math.ceil(width.usual / _STRIP)) if width.number else _STRIP
+        pitch = strip + extra
+    lines = height + (tall - 1) * down - sliding.shared[0]
+    shifts = tuple(r * down * pitch + s * across for r in range(tall) for s in range(wide))
+    return Halo(strip, pitch, (images, ceil_div(width, strip), lines, expr(pitch)), shifts)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`places` gives the step's row axes from `names`, whose values follow from the row `m`."""
+
+    count: Expr
+    names: dict[Var, Expr]
+    places: dict[Var, Expr]
+    limits: Index
+
+
+def rows_of(step: Dot, halo: Halo | None) -> Rows:
+    if halo is None:
+        row = Var("row", extent_of(step.rows))
+        return Rows(row.extent, {row: _ROW}, spread(step.rows, expr(row)), (row.extent - 1 - _ROW,))
+    image, strip, y, x = unflatten(_ROW, halo.shape)
+    names = dict(zip(step.rows, (image, y, strip * halo.width + x), strict=True))
+    limits = (halo.width - 1 - x, *(axis.extent - 1 - at for axis, at in names.items()))
+    return Rows(product(halo.shape), names, {}, limits)
+
+
+def batch_places(step: Dot) -> dict[Var, Expr]:
+    return spread(step.batch, expr(Var("batch", extent_of(step.batch))))
+
+
+def operand_functions(
+    arguments: Arguments, step: Dot, halo: Halo | None, width: int, tile_n: int
+) -> tuple[Expr, str]:
+    """How many chunks of `width` bytes the depth has, and the functions `left` and `right`."""
+    element = Var("e", expr(lanes(step.main.left.dtype)))
+    count = width // 16
+    depth = step.main.depth if halo is None else step.main.depth[2:]
+    chunks = ceil_div(extent_of(depth), count * element.extent)
+    lane = expr(Var("lane", expr(max(count, 2))))
+    k = (expr(Var("chunk", chunks)) * count + (lane if count > 1 else 0)) * element.extent + expr(element)
+    places, ends = {**batch_places(step), **spread(depth, k)}, [extent_of(depth) - 1 - k]
+
+    n = expr(Var("n", ceil_div(extent_of(step.columns), tile_n) * tile_n))
+    right_places = {**places, **spread(step.columns, n)}
+    right_ends = [*ends, extent_of(step.columns) - 1 - n]
+    if halo is None:
+        left = piece(
+            arguments,
+            step.main.left,
+            {**places, **spread(step.rows, _ROW)},
+            [*ends, extent_of(step.rows) - 1 - _ROW],
+            element,
+        )
+    else:
+        assert step.sliding is not None
+        left = _halo_piece(arguments, step, step.sliding, halo, places, ends, element)
+        taps = len(halo.shifts)
+        tap = (
+            expr(Var("tap", expr(taps)))
+            if count > 1
+            else expr(Var("tap", expr(math.ceil(taps / 2)))) * 2 + lane
+        )
+        right_places |= spread(step.main.depth[:2], tap)
+        right_ends.append(taps - 1 - tap)
+    right = piece(arguments, step.main.right, right_places, right_ends, element)
+    return chunks, "\n".join(
+        [
+            function("Piece left(int batch, int m, int chunk, int lane)", [left]),
+            function("Piece right(int batch, int n, int chunk, int tap, int lane)", [right]),
+        ]
+    )
+
+
+def _halo_piece(
+    arguments: Arguments,
+    step: Dot,
+    sliding: Sliding,
+    halo: Halo,
+    places: dict[Var, Expr],
+    ends: list[Expr],
+    element: Var,
+) -> str:
+    image, strip, y, x = unflatten(_ROW, halo.shape)
+    pixel = dict(zip((step.rows[0], *sliding.pixel), (image, y, strip * halo.width + x), strict=True))
+    return piece(
+        arguments, sliding.source, {**places, **pixel}, [*ends, step.rows[0].extent - 1 - image], element
+    )

@@ -1,0 +1,42 @@
+"""Puts a generated `struct Step` and a header's main loop together as one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.kernels.native.code import Arguments
+from tensorkiln.backends.cuda.kernels.source import Candidate, KernelText
+from tensorkiln.backends.cuda.program.index import Expr
+
+
+@dataclass(frozen=True)
+class Unit:
+    """`resident` is how many blocks should fit on one processor."""
+
+    header: str
+    dtype: str
+    constants: Mapping[str, int]
+    members: Sequence[str]
+    warps: int
+    resident: int
+    shared_bytes: int
+
+    def candidate(self, arguments: Arguments, blocks: Expr, tactic: str, arch: int) -> Candidate:
+        name, declarations = f"{self.header}_{self.dtype}", arguments.declarations
+        lines = [
+            f'#include "{self.header}.cuh"',
+            "struct Step {",
+            f"  typedef {'int' if self.dtype == 'int8' else 'float'} Sum;",
+            *(f"  static constexpr int {key} = {int(value)};" for key, value in self.constants.items()),
+            *(f"  {declaration};" for declaration in declarations),
+            *self.members,
+            "};",
+            f'extern "C" __global__ void __launch_bounds__({32 * self.warps}, {self.resident})',
+            f"{name}({', '.join(declarations)}) {{",
+            f"  run(Step{{{', '.join(declaration.split()[1] for declaration in declarations)}}});",
+            "}\n",
+        ]
+        signature = tuple(declaration.split()[0] for declaration in declarations)
+        text = KernelText(name, "\n".join(lines), signature, self.warps, 0, arch, "c++", self.shared_bytes)
+        return Candidate(text, arguments.values, blocks, tactic)

@@ -1,0 +1,146 @@
+"""The CUDA C++ products: their generated part on the host, and the whole of them on a Hopper GPU."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tensorkiln.backends.cuda import pipeline, targets
+from tensorkiln.backends.cuda.kernels import dot, native
+from tensorkiln.runtime.cuda import find_device
+from tests.support.convolutions import CASES, Case, float_layer, int8_layer
+from tests.support.gpu import agrees, model_of, noise, on_onnx_runtime, requantized, running, tasks
+
+pytestmark = pytest.mark.skipif(native.compiler_version() is None, reason="needs NVRTC")
+
+SLIDING = {
+    "strips": Case((1, 16, 3, 141), 16, (3, 3), pads=(1, 1, 1, 1), zero=3),
+    "chunks": Case((3, 288, 5, 6), 72, (3, 3), pads=(1, 1, 1, 1)),
+    "no padding": Case((2, 64, 6, 7), 130, (2, 3)),
+    "many tiles": Case((5, 64, 13, 14), 64, (3, 3), pads=(1, 1, 1, 1)),
+}
+ALL = {name: case for name, case in (CASES | SLIDING).items() if "depthwise" not in name}
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def where(request):
+    if request.param == "gpu":
+        if find_device(0).target != "sm_90":
+            pytest.skip("needs a Hopper GPU")
+        yield
+        return
+    from tests.support.native_on_host import native_on_host
+
+    with native_on_host():
+        yield
+
+
+@contextlib.contextmanager
+def only(family, wanted=lambda tactic: True):
+    """Leaves a product those tactics of one family that are `wanted`. Few processors make each block loop."""
+    room = {"hopper": 227 * 1024, "turing": 64 * 1024}[family]
+    target = dataclasses.replace(targets.find_target("sm_90"), native=family, shared_bytes=room, processors=3)
+    offered = dot.tactics
+
+    def tactics(*args):
+        own = [tactic for tactic in offered(*args) if str(tactic).startswith(family)]
+        return [tactic for tactic in own if wanted(tactic)] or own
+
+    with (
+        mock.patch.object(pipeline, "find_target", lambda _: target),
+        mock.patch.object(dot, "tactics", tactics),
+    ):
+        yield
+
+
+KINDS = {
+    "halo": ("hopper", lambda tactic: tactic.halo),
+    "gather": ("hopper", lambda tactic: not tactic.halo),
+    "turing": ("turing",),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ALL)
+def test_int8_is_exact(where, name, kind):
+    model, inputs, expected = int8_layer(ALL[name])
+    with only(*KINDS[kind]), running(model, "int8") as call:
+        np.testing.assert_array_equal(call(*inputs)[0], expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["ragged channels", "stem", "grey", "dilated", "groups", "strips", "chunks"])
+def test_fp16_sums_in_fp32(where, name, kind):
+    model, x, expected = float_layer(ALL[name])
+    with only(*KINDS[kind]), running(model, "fp16") as call:
+        np.testing.assert_allclose(call(x)[0], expected, rtol=1e-4, atol=1e-3)
+
+
+def residual_block(precision, channels):
+    """Small whole numbers, so that FP16 is exact too."""
+    random = np.random.default_rng(channels)
+    first, second, last = (
+        random.integers(-1, 2, shape, np.int8)
+        for shape in ((channels, 48, 1, 1), (channels, channels, 3, 3), (8, channels, 1, 1))
+    )
+
+    def block(b, x):
+        def conv(x, w, **attributes):
+            return b("Conv", x, b("DequantizeLinear", w, np.float32(0.25)), **attributes)
+
+        def stored(x):
+            return requantized(b, x, 0.5, -20) if precision == "int8" else x
+
+        skip = stored(b("Relu", conv(stored(x), first)))
+        return conv(stored(b("Relu", b("Add", conv(skip, second, pads=[1] * 4), skip))), last)
+
+    return block
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        "t.halo and t.resident and t.groups == 1",
+        "t.halo and not t.resident and t.groups == 2 and t.slabs == 2",
+        "t.halo and t.groups == 3 and t.width == 64",
+        "not t.halo and t.resident and t.slabs == 4",
+        "not t.halo and not t.resident and t.n == 256",
+        "not t.halo and t.groups == 3 and t.n == 16",
+    ],
+)
+def test_layers_in_channels_last_form(where, precision, wanted):
+    x = np.random.default_rng(0).integers(-1, 2, (3, 48, 15, 13)).astype(np.float32)
+    with only("hopper", lambda t: eval(wanted)):
+        found = agrees(residual_block(precision, 136), x, precision=precision, exactly=True)
+    assert sum(task.launches[0].tactic.startswith("hopper") for task in found) == 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_dynamic_sizes(where, kind):
+    model = model_of(residual_block("int8", 21), (noise(1), ["n", 48, "h", "w"]))
+    with only(*KINDS[kind]), running(model, "int8") as call:
+        for shape in ((1, 48, 1, 1), (3, 48, 5, 70), (9, 48, 4, 3)):
+            x = np.random.default_rng(0).integers(-1, 2, shape).astype(np.float32)
+            np.testing.assert_array_equal(call(x)[0], on_onnx_runtime(model, x)[0])
+
+
+@pytest.mark.parametrize("family", ["hopper", "turing"])
+def test_epilogues_that_move_and_split(where, family):
+    w = np.random.default_rng(0).integers(-9, 9, (64, 16, 1, 1), np.int8)
+
+    def heads(b, x):
+        y = b("Conv", requantized(b, x, 0.25), b("DequantizeLinear", w, np.float32(1 / 64)))
+        left, right = b.node("Split", [y, np.array([16, 48])], {"axis": 1}, outputs=2).outputs
+        return b("DepthToSpace", b("Mish", left), blocksize=2, mode="CRD"), b(
+            "Mul", right, b("Sigmoid", right)
+        )
+
+    x = noise(2, 16, 5, 7)
+    model = model_of(heads, x)
+    with only(family), running(model, "int8") as call:
+        for found, expected in zip(call(x), on_onnx_runtime(model, x), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-5)
+        assert len(tasks(call.plan)) == 2
