@@ -26,12 +26,12 @@ def _plain(item):
     return None if item is None else np.asarray(item)
 
 
-def _same(found, wanted, case):
+def _same(found, wanted, rtol, atol):
     if wanted is None or found is None:
         return found is wanted
     if isinstance(wanted, list):
         pairs = zip(found, wanted, strict=False)
-        return len(found) == len(wanted) and all(_same(a, b, case) for a, b in pairs)
+        return len(found) == len(wanted) and all(_same(a, b, rtol, atol) for a, b in pairs)
     found = np.asarray(found)
     if wanted.dtype.kind in "OSU":
         return found.astype(str).tolist() == wanted.astype(str).tolist()
@@ -39,25 +39,36 @@ def _same(found, wanted, case):
         return False
     if wanted.dtype.kind in "biu":
         return np.array_equal(found, wanted)
-    # The expected values of the 16-bit cases were rounded at every step, so they are a few roundings off.
-    step = {"float16": 2**-9, "bfloat16": 2**-6}.get(wanted.dtype.name, 0)
-    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
-    size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    return np.allclose(found, wanted, max(case.rtol, step), max(case.atol, step * size), equal_nan=True)
+    return np.allclose(found.astype(float), wanted.astype(float), rtol, atol, equal_nan=True)
+
+
+def _rounding(arrays):
+    """Eight roundings of the largest number that a case has."""
+    floats = [array for array in arrays if isinstance(array, np.ndarray) and array.dtype.kind == "f"]
+    steps = [
+        np.finfo(array.dtype).eps * float(np.abs(array[np.isfinite(array)]).max(initial=0))
+        for array in floats
+    ]
+    return 8 * max(steps, default=0)
 
 
 def _verdict(run, case):
+    """Some cases ask for more digits, near zero, than their type's arithmetic has. Missing only those is "inexact"."""
+    verdict = "right"
     for inputs, outputs in case.data_sets:
         feeds = {
             entry.name: _plain(item) for entry, item in zip(case.model.graph.input, inputs, strict=False)
         }
-        if not _same(list(run(feeds)), _plain(list(outputs)), case):
-            return "wrong"
-    return "right"
+        found, wanted = list(run(feeds)), _plain(list(outputs))
+        if not _same(found, wanted, case.rtol, case.atol):
+            if not _same(found, wanted, case.rtol, _rounding([*feeds.values(), *wanted])):
+                return "wrong"
+            verdict = "inexact"
+    return verdict
 
 
 def on_onnx_runtime(case):
-    """Gives "right", "wrong" or "refused"."""
+    """Gives "right", "inexact", "wrong" or "refused"."""
     options = onnx_runtime().SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from tensorkiln.engine.errors import KilnError, ModelError, OptionError, did_you_mean
 from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.graph import Dim, clean, dims, make_input, redirect, remove
+from tensorkiln.graph.fold import is_plain
 from tensorkiln.graph.sizes import follows_inputs
 
 
@@ -48,7 +49,6 @@ def cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
             redirect(value, entries[name])
     if not inputs and not outputs:
         return
-    graph.sort()
     for node in reversed(list(graph.all_nodes())):
         remove(node)
     for name, value in entries.items():
@@ -137,7 +137,17 @@ def missing_shape(name: str | None) -> ModelError:
     )
 
 
-def require_typed_inputs(model: ir.Model) -> None:
+def require_usable_ends(model: ir.Model) -> None:
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        if (
+            value.const_value is None
+            and value.dtype not in (None, ir.DataType.STRING)
+            and not is_plain(value.dtype)
+        ):
+            raise ModelError(
+                f"The model's input or output {value.name!r} has the type {value.dtype}, which NumPy lacks.",
+                hint="Export it with float32 or float16 there, or cut the graph inside that cast.",
+            )
     for value in model.graph.inputs:
         if value.const_value is None and value.type is None:
             raise ModelError(f"Input {value.name!r} has no element type.", hint="Export the model again.")

@@ -84,13 +84,16 @@ class Origin:
         self._source = os.fspath(source)
         self.on_hub = self._source.startswith(HUB)
         self.path = locate(source)
+        self._fetched: dict[str, Path] = {}
 
     def beside(self, name: str) -> Path | None:
         if not self.on_hub:
             path = self.path.parent / name
             return path if os.path.isfile(path) else None  # noqa: PTH113 (a bad name is absent, not an error)
         try:
-            return download(f"{self._source.rpartition('/')[0]}/{name}")
+            if name not in self._fetched:
+                self._fetched[name] = download(f"{self._source.rpartition('/')[0]}/{name}")
+            return self._fetched[name]
         except ModelError:
             return None
 

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import onnx
+import onnx.version_converter
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
@@ -17,6 +18,7 @@ from tensorkiln.frontends import locate
 from tensorkiln.frontends.locate import Origin, unreadable
 from tensorkiln.graph import operands
 from tensorkiln.graph.fold import in_memory
+from tensorkiln.graph.tidy import sort
 
 OLDEST_OPSET = 7
 _AGAIN = "Download or export the model again."
@@ -74,6 +76,7 @@ def _convert(proto: onnx.ModelProto, label: str, origin: Origin | None) -> ir.Mo
             cause = cause.__cause__
         raise ModelError(f"{label} is damaged: {str(cause)[:300]}", hint=_AGAIN) from error
     _check_connections(model, label)
+    sort(model)
     return model
 
 
@@ -83,16 +86,25 @@ def _settle_opset(proto: onnx.ModelProto, label: str) -> None:
     version = max((entry.version for entry in proto.opset_import if entry.domain == ""), default=None)
     if version is None and not proto.opset_import:
         raise ModelError(f"{label} names no opset, so it is incomplete or older than ONNX 1.0.", hint=_AGAIN)
-    if version is not None and version < OLDEST_OPSET:
+    if version is not None and version < OLDEST_OPSET and not _converted(proto):
         raise ModelError(
-            f"{label} uses opset {version}, and the oldest that can be read is {OLDEST_OPSET}.",
-            hint="Export it with a newer opset, or convert it with onnx.version_converter.",
+            f"{label} uses opset {version}, and could not be brought up to opset {OLDEST_OPSET}.",
+            hint="Export it with a newer opset.",
         )
     if version is not None and version > onnx.defs.onnx_opset_version():
         raise ModelError(
             f"{label} uses opset {version}, but onnx {onnx.__version__} knows only up to {onnx.defs.onnx_opset_version()}.",
             hint="Run: pip install --upgrade onnx onnxruntime",
         )
+
+
+def _converted(proto: onnx.ModelProto) -> bool:
+    """ONNX's own converter knows most of what changed in the first opsets."""
+    try:
+        proto.CopyFrom(onnx.version_converter.convert_version(proto, OLDEST_OPSET))
+    except Exception:  # its errors have no common base
+        return False
+    return True
 
 
 def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:

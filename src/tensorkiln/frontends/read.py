@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from tensorkiln.engine.errors import MissingDependencyError, ModelError, OptionError
 from tensorkiln.engine.schema import ShapeRange
-from tensorkiln.frontends import boundary, caffe, darknet, onnx_file, tensorflow
+from tensorkiln.frontends import boundary, caffe, darknet, onnx_file, rebatch, tensorflow
 from tensorkiln.frontends.first_batch import is_torch_object
 from tensorkiln.frontends.identify import Kind, identify, require_real_file
 from tensorkiln.frontends.locate import Origin, locate
@@ -44,10 +44,12 @@ def read_model(
     model = found.model
     inline_functions(model)
     boundary.cut(model, request.inputs, request.outputs)
-    boundary.set_shapes(model, request.shapes)
-    boundary.require_typed_inputs(model)
     check_operators(model)
-    return found
+    if (batch := rebatch.exported_batch(model, request.shapes)) is not None:
+        model = rebatch.free_batch(model, batch, request.shapes)
+    boundary.set_shapes(model, request.shapes)
+    boundary.require_usable_ends(model)
+    return dataclasses.replace(found, model=model)
 
 
 def _read(source: object, request: Request) -> SourceModel:

@@ -54,6 +54,9 @@ def _opset(node: ir.Node, opsets: dict[str, int]) -> str:
 def _is_known(node: ir.Node, opsets: dict[str, int]) -> bool:
     if node.op_type in PLUGINS or find_operator(node.domain, node.op_type) is not None:
         return True
-    if node.domain == "" and find_schema("", node.op_type, max(opsets[""], OPSET)) is not None:
+    schema = find_schema("", node.op_type, max(opsets[""], OPSET)) if node.domain == "" else None
+    if schema is not None and (
+        schema.has_function or schema.has_context_dependent_function or node.op_type == "Constant"
+    ):  # type: ignore[attr-defined]
         return True
     return (node.domain, node.op_type) in runtime_operators()

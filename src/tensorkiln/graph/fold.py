@@ -76,15 +76,15 @@ def _worth_storing(node: ir.Node) -> bool:
     return True
 
 
-def _is_plain(dtype: ir.DataType | None) -> bool:
+def is_plain(dtype: ir.DataType | None) -> bool:
     """Whether NumPy has this type of number itself."""
     return dtype is not None and dtype != ir.DataType.STRING and dtype.numpy().isbuiltin == 1
 
 
 def _with_numpy(node: ir.Node) -> Sequence[Array | None] | None:
     arrays = [constant(value) for value in node.inputs]
-    first, dtype = operands(node)[0].dtype if node.inputs else None, node.outputs[0].dtype
-    if dtype is None or first is None or not _is_plain(first) or not _is_plain(dtype):
+    first, dtype = operands(node)[0].dtype if operands(node) else None, node.outputs[0].dtype
+    if dtype is None or first is None or not is_plain(first) or not is_plain(dtype):
         return None
     try:
         with np.errstate(all="ignore"):
@@ -107,6 +107,6 @@ def _with_numpy(node: ir.Node) -> Sequence[Array | None] | None:
 
 def _with_runtime(node: ir.Node, opsets: Mapping[str, int]) -> Sequence[Array | None] | None:
     """None when ONNX Runtime cannot compute it: the node then stays, and fails only if it is ever run."""
-    if not all(_is_plain(value.dtype) for value in node.outputs if value.name != ""):
+    if not all(is_plain(value.dtype) for value in node.outputs if value.name != ""):
         return None
     return run_node(node, opsets)

@@ -1,4 +1,4 @@
-"""Replaces calls of functions by their bodies: the model's own, and those that define ONNX's newer operators."""
+"""Replaces calls of the model's own functions by their bodies."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import onnx
@@ -17,7 +17,18 @@ import onnx_ir as ir
 from tensorkiln.engine.errors import ModelError
 from tensorkiln.graph import sizes
 from tensorkiln.graph.contents import contents, follow, settled
-from tensorkiln.graph.query import Dim, attribute, constant, dims, has_subgraphs, operand, operands
+from tensorkiln.graph.query import (
+    POOLS,
+    Dim,
+    attribute,
+    constant,
+    dims,
+    has_subgraphs,
+    is_op,
+    operand,
+    operands,
+    static_shape,
+)
 
 _LARGEST_ARGUMENT = 1024  # elements of a constant that ONNX's rules get to see
 _SHAPED_LIKE_INPUT = ("GroupNormalization", "MeanVarianceNormalization")  # ONNX has no rule for these
@@ -42,7 +53,9 @@ def find_schema(domain: str, op_type: str, version: int | None) -> onnx.defs.OpS
 
 def infer(node: ir.Node, opsets: Mapping[str, int], *, strict: bool = True) -> None:
     """Set the types and shapes of the outputs. With `strict`, inputs that do not fit are a ModelError."""
-    schema = find_schema(node.domain, node.op_type, opsets.get(node.domain))
+    version = opsets.get(node.domain)
+    # Before opset 22, ONNX's rule for a pool that rounds up counted a window that no runtime computes.
+    schema = find_schema(node.domain, node.op_type, max(version or 0, 22) if is_op(node, *POOLS) else version)
     if schema is None or has_subgraphs(node) or any(value.type is None for value in operands(node)):
         return
     try:
@@ -57,7 +70,10 @@ def infer(node: ir.Node, opsets: Mapping[str, int], *, strict: bool = True) -> N
     for slot, value in enumerate(node.outputs):
         if (kind := found.get(f"o{slot}")) is not None and kind.WhichOneof("value"):
             value.type = ir.serde.deserialize_type_proto_for_type(kind)
-            learn(value, ir.serde.deserialize_type_proto_for_shape(kind))
+            shape = ir.serde.deserialize_type_proto_for_shape(kind)
+            if strict and (problem := _overlooked(node, shape)):
+                raise misfit(node, problem)
+            learn(value, shape)
     if node.domain != "":
         return
     if node.op_type in _SHAPED_LIKE_INPUT:
@@ -68,8 +84,33 @@ def infer(node: ir.Node, opsets: Mapping[str, int], *, strict: bool = True) -> N
     follow(node)
 
 
+def _overlooked(node: ir.Node, result: ir.Shape | None) -> str:
+    """Faults that ONNX's rules pass, and that would show only in a run."""
+    if is_op(node, "Conv", *POOLS) and any(isinstance(size, int) and size < 1 for size in (result or ())[2:]):
+        return "the window is larger than the input"
+    source, weight = dims(operand(node, 0)), static_shape(operand(node, 1))
+    if is_op(node, "Conv", "ConvTranspose") and source and weight and len(source) == len(weight) > 2:
+        channels = weight[1] * attribute(node, "group", 1) if node.op_type == "Conv" else weight[0]
+        if isinstance(source[1], int) and source[1] != channels:
+            return f"its weights are for {channels} channels"
+    return ""
+
+
 class MisfitError(ModelError):
     """A node's inputs or attributes are not what its operator takes."""
+
+
+def fits(
+    node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int], without: Collection[str]
+) -> bool:
+    """Whether the node's types, shapes and attributes, but for those in `without`, are valid under `schema`."""
+    if any(value.type is None for value in operands(node)):
+        return set(node.attributes) <= {*schema.attributes, *without}
+    try:
+        _ask_onnx(node, schema, opsets, shapes=True, without=without)
+    except _FAULTS:
+        return False
+    return True
 
 
 def misfit(node: ir.Node, error: Exception | str) -> MisfitError:
@@ -101,12 +142,18 @@ def _worth(dim: int | ir.SymbolicDim) -> int:
 
 
 def _ask_onnx(
-    node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int], *, shapes: bool
+    node: ir.Node,
+    schema: onnx.defs.OpSchema,
+    opsets: Mapping[str, int],
+    *,
+    shapes: bool,
+    without: Collection[str] = (),
 ) -> Mapping[str, onnx.TypeProto]:
     proto = onnx.NodeProto(op_type=node.op_type, domain=node.domain)
     proto.output.extend(f"o{slot}" if value.name != "" else "" for slot, value in enumerate(node.outputs))
     for attr in node.attributes.values():
-        ir.serde.serialize_attribute_into(proto.attribute.add(), attr)
+        if attr.name not in without:
+            ir.serde.serialize_attribute_into(proto.attribute.add(), attr)
     types, data = {}, {}
     for slot, value in enumerate(node.inputs):
         proto.input.append(name := "" if value is None else f"i{slot}")
@@ -264,6 +311,7 @@ _NAMED_SIZES: dict[str, Callable[[ir.Node], list[Dim] | None]] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "MaxPool": _window,
+    "MaxUnpool": lambda node: _listed(operand(node, 2)),
     "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,

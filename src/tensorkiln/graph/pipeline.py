@@ -6,9 +6,9 @@ import re
 
 import onnx_ir as ir
 
-from tensorkiln.engine.errors import ModelError
 from tensorkiln.graph import control
 from tensorkiln.graph.build import IR_VERSION, OPSET
+from tensorkiln.graph.downgrade import expand_newer, lower_opset
 from tensorkiln.graph.edit import remove
 from tensorkiln.graph.floats import to_float32
 from tensorkiln.graph.fold import fold, in_memory, lift_constant
@@ -17,9 +17,10 @@ from tensorkiln.graph.functions import inline_functions
 from tensorkiln.graph.plugins import PLUGINS, expand_plugin
 from tensorkiln.graph.query import dims, rank
 from tensorkiln.graph.rules import RULES
+from tensorkiln.graph.rules.debris import scalar_arguments
 from tensorkiln.graph.sizes import OPAQUE
 from tensorkiln.graph.sweep import Sweep
-from tensorkiln.graph.tidy import compute_outputs, tidy
+from tensorkiln.graph.tidy import compute_outputs, sort, tidy
 from tensorkiln.graph.transposes import cancel_transposes
 from tensorkiln.graph.upgrade import upgrade
 
@@ -35,8 +36,8 @@ def clean(model: ir.Model) -> ir.Model:
     opsets = model.opset_imports
     sweep = Sweep(
         opsets,
-        prepare=(lift_constant, upgrade, expand_plugin),
-        general=(type_foreign, fold),
+        prepare=(lift_constant, upgrade, expand_plugin, scalar_arguments),
+        general=(type_foreign, expand_newer, fold),
         rules=RULES,
         enter=control.enter,
     )
@@ -51,6 +52,7 @@ def clean(model: ir.Model) -> ir.Model:
     for value, (_, length) in zip(graph.outputs, promised, strict=True):
         if value.shape is None and length is not None:
             value.shape = ir.Shape([None] * length)
+    lower_opset(model)
     used = {"", *(node.domain for node in graph.all_nodes())}
     for domain in set(opsets) - used:
         del opsets[domain]
@@ -61,10 +63,7 @@ def _prepare(model: ir.Model) -> None:
     """Inline and sort, free the constants from their graphs, and forget shapes that may be stale."""
     main = model.graph
     inline_functions(model)
-    try:
-        main.sort()
-    except ValueError as error:
-        raise ModelError("The model's nodes form a cycle.", hint="Export the model again.") from error
+    sort(model)
     version = model.opset_imports.get("", OPSET)
     model.opset_imports[""] = max(version, OPSET)
     model.ir_version = max(model.ir_version, IR_VERSION)

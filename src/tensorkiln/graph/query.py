@@ -13,6 +13,7 @@ from tensorkiln.engine.weights import Array
 Dim: TypeAlias = int | str | None  # a size, the name of a size, or nothing known
 
 WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
 UNARY = frozenset(
     """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
     HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink

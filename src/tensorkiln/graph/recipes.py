@@ -12,6 +12,7 @@ from tensorkiln.graph.build import Builder
 from tensorkiln.graph.query import dims, rank
 
 _INT64, _FLOAT = int(ir.DataType.INT64), int(ir.DataType.FLOAT)
+NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _LOWEST = np.finfo(np.float32).min
 
 
@@ -25,9 +26,8 @@ def reorg(b: Builder, x: ir.Value, stride: int) -> ir.Value:
 
 
 def enlarge(b: Builder, x: ir.Value, scales: Sequence[float]) -> ir.Value:
-    """Each element of a map is repeated."""
-    settings = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return b("Resize", x, None, [1.0, 1.0, *map(float, scales)], **settings)
+    """Each element of a map is repeated along the last axes."""
+    return b("Resize", x, None, [1.0] * (4 - len(scales)) + [*map(float, scales)], **NEAREST)
 
 
 def corners(b: Builder, centres: ir.Value, sizes: ir.Value) -> ir.Value:

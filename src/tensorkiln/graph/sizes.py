@@ -56,6 +56,12 @@ def total(sizes: Iterable[Dim]) -> Dim:
     return _joined(number, common or Counter())
 
 
+def rounding_up(side: Dim, window: int, stride: int, before: int, after: int) -> int:
+    """The far padding with which a pool rounds its size up, but starts no window beyond the input."""
+    most = max(after, min(after + stride - 1, window - 1))
+    return max(after, most - (side + before + most - window) % stride) if isinstance(side, int) else most
+
+
 def follows_inputs(dim: Dim) -> bool:
     """Whether the shapes of the model's inputs settle `dim`, by multiplication alone."""
     return isinstance(dim, int) or (dim is not None and OPAQUE not in dim)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
+from tensorkiln.engine.errors import ModelError
 from tensorkiln.graph.edit import add_aliases, made_up, remove
 from tensorkiln.graph.query import operands
 
@@ -37,6 +38,13 @@ def tidy(model: ir.Model, output_names: Sequence[str] | None = None) -> None:
         assert value.const_value is not None
         value.const_value.name = value.name
         main.register_initializer(value)
+
+
+def sort(model: ir.Model) -> None:
+    try:
+        model.graph.sort()
+    except ValueError as error:
+        raise ModelError("The model's nodes form a cycle.", hint="Export the model again.") from error
 
 
 def compute_outputs(graph: ir.Graph, wanted: Sequence[str] | None = None) -> None:

@@ -125,6 +125,11 @@ def translate(plan: Outline, weights: Weights, request: Request) -> ir.Model:
         [item for item in strange if not find_operator(_DOMAIN, item[1])], unsupported.REGISTER_HINT
     )
     read_blobs = {name for step in steps for name in step.bottoms}
+    for step in steps:
+        for name in set(step.bottoms) - known:
+            raise step.message.error(
+                f"no earlier layer gives its bottom {name!r}.", did_you_mean(name, sorted(known))
+            )
     inputs = {
         name: shape for name, shape in (dict.fromkeys(entries) | plan.inputs).items() if name in read_blobs
     }
@@ -175,8 +180,8 @@ def _build(
         b.scope = step.name or step.kind
         if absent := [name for name in step.bottoms if name not in blobs]:
             raise step.message.error(
-                f"no earlier layer gives its bottom {absent[0]!r}.",
-                did_you_mean(absent[0], blobs or ["input"]),
+                f"its bottom {absent[0]!r} comes from a later layer.",
+                "Put the layers in order.",
             )
         own = weights if isinstance(weights, RandomWeights) else weights.get(step.name, [])
         layer = Layer(

@@ -112,7 +112,7 @@ def parse(text: str, file: str) -> Message:
 
 class _Parser:
     def __init__(self, text: str, file: str) -> None:
-        self._file, self._line = file, 1
+        self._file, self._line, self._taken_line = file, 1, 1
         self._tokens = self._scan(text)
         self._next = next(self._tokens, "")
 
@@ -123,6 +123,7 @@ class _Parser:
                 yield match["token"]
 
     def _take(self) -> str:
+        self._taken_line = self._line
         token, self._next = self._next, next(self._tokens, "")
         return token
 
@@ -140,7 +141,7 @@ class _Parser:
         )
 
     def block(self, closing: str, depth: int) -> Message:
-        message = Message(self._file, self._line)
+        message = Message(self._file, self._taken_line)
         while self._next != closing:
             if not self._next.isidentifier() or depth > _DEEPEST:
                 raise self._error(f"a field's name or {closing}" if closing else "a field's name")

@@ -11,6 +11,7 @@ from tensorkiln.frontends.caffe.layer import Layer
 from tensorkiln.frontends.caffe.text import Message
 from tensorkiln.frontends.random_weights import RandomWeights
 from tensorkiln.graph import attribute, make_constant, operands, producer, recipes
+from tensorkiln.graph.sizes import rounding_up
 
 
 def _per_axis(options: Message, key: str, count: int, default: int | None, least: int = 1) -> list[int]:
@@ -97,8 +98,7 @@ def pooling(layer: Layer) -> list[ir.Value]:
     for side, size, stride, pad in zip(sides, kernel, strides, pads, strict=True):
         if pad >= size:
             raise layer.error(f"pad {pad} is not less than the kernel's size, {size}.")
-        end = min(pad + stride - 1, size - 1) if rounds_up else pad
-        ends.append(max(pad, end - (side + pad + end - size) % stride) if isinstance(side, int) else end)
+        ends.append(rounding_up(side, size, stride, pad, pad) if rounds_up else pad)
     return pool(layer, average, kernel, strides, pads, ends)
 
 

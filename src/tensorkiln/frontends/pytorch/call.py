@@ -116,6 +116,7 @@ def _as_tensor(leaf: Any, module: torch.nn.Module) -> Any:
         leaf = leaf.to(weight.dtype) if leaf.is_floating_point() else leaf
     if not isinstance(leaf, torch.Tensor):
         return leaf
+    leaf = leaf.float() if leaf.dtype == torch.bfloat16 else leaf
     return leaf.detach().to(weight.device if weight.numel() else leaf.device, copy=True)
 
 

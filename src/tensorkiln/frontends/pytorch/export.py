@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import logging
 import os
@@ -41,6 +42,8 @@ def read_module(module: Any, request: Request) -> SourceModel:
         return _from_program(module, "The exported program")
     module = getattr(module, "_orig_mod", module)  # what torch.compile wrapped
     module = module.module if isinstance(module, torch.nn.DataParallel) else module
+    if any(weight.dtype == torch.bfloat16 for weight in module.parameters()):
+        module = copy.deepcopy(module).float()  # an engine's inputs and outputs are of NumPy's types
     with _quiet(), _evaluating(module), torch.no_grad():
         flat, outputs = prepare(module, request)
         # torchvision's detectors loop over the pictures, and are written to be traced.
@@ -82,7 +85,9 @@ def read_program(path: Path) -> SourceModel:
 
 def _from_program(program: Any, label: str) -> SourceModel:
     structure = program.call_spec.out_spec
-    results = pytree.tree_unflatten([torch.empty(0) for _ in range(structure.num_leaves)], structure)
+    specs = [spec.arg for spec in program.graph_signature.output_specs if spec.kind.name == "USER_OUTPUT"]
+    leaves = [None if getattr(spec, "value", 0) is None else torch.empty(0) for spec in specs]
+    results = pytree.tree_unflatten(leaves, structure)
     with _quiet():
         try:
             model = _taken_from(

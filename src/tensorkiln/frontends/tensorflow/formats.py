@@ -90,10 +90,8 @@ def _saved_model(folder: Path) -> Loaded:
     )
     with tf.compat.v1.Session(graph=tf.Graph()) as session:
         tf.compat.v1.saved_model.loader.load(session, tags, str(folder), clear_devices=True)
-        graph, tables = tf_loader.freeze_session(
-            session, list(inputs.values()), list(outputs.values()), get_tables=True
-        )
-    return Loaded(graph, inputs, outputs, tables, notes)
+        graph = tf_loader.freeze_session(session, list(inputs.values()), list(outputs.values()))
+    return Loaded(graph, inputs, outputs, notes=notes)
 
 
 def _keras(path: Path, scratch: Path) -> Loaded:

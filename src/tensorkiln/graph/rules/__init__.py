@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.graph.rules import activations as act
-from tensorkiln.graph.rules import debris, layers, movement, norms, sequences
+from tensorkiln.graph.rules import debris, layers, movement, norms, repeats, sequences
 from tensorkiln.graph.sweep import Rule
 
 RULES: dict[str, tuple[Rule, ...]] = {
@@ -14,7 +14,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         norms.fold_affine,
         norms.moments_layer_norm,
     ),
-    "AveragePool": (layers.explicit_padding, layers.fold_pad, layers.whole_window),
+    "AveragePool": (layers.explicit_padding, layers.round_down, layers.fold_pad, layers.whole_window),
     "BatchNormalization": (norms.batch_norm,),
     "Cast": (debris.needless_cast,),
     "CastLike": (debris.cast_like,),
@@ -30,7 +30,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "Identity": (debris.identity,),
     "MatMul": (layers.matmul_to_gemm,),
     "Max": (debris.single_operand, debris.constant_to_the_right, act.bound, act.leaky_relu),
-    "MaxPool": (debris.unread_outputs, layers.explicit_padding, layers.fold_pad),
+    "MaxPool": (debris.unread_outputs, layers.explicit_padding, layers.round_down, layers.fold_pad),
     "Mean": (debris.single_operand,),
     "Min": (debris.single_operand, debris.constant_to_the_right, act.bound),
     "Mul": (
@@ -48,9 +48,10 @@ RULES: dict[str, tuple[Rule, ...]] = {
         movement.same_shape,
         movement.constant_reshape,
         movement.pixel_shuffle,
+        repeats.enlargement,
         movement.merge_views,
     ),
-    "Resize": (movement.constant_resize,),
+    "Resize": (movement.constant_resize, repeats.merge_enlargements),
     "SequenceAt": (sequences.element,),
     "SequenceInsert": (sequences.insert,),
     "SequenceLength": (sequences.length,),
@@ -60,7 +61,6 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "Squeeze": (movement.same_shape, movement.merge_views),
     "Sub": (debris.neutral_operand, layers.fold_shift),
     "Sum": (debris.single_operand, debris.sum_to_adds),
-    "Swish": (act.swish,),
     "Tile": (movement.same_shape,),
     "Transpose": (movement.transpose,),
     "Unsqueeze": (movement.same_shape, movement.merge_views),

@@ -118,14 +118,6 @@ def gated(node: ir.Node, b: Builder) -> Replacement:
     return None
 
 
-def swish(node: ir.Node, b: Builder) -> Replacement:
-    """SiLU has one spelling in a cleaned model: x * sigmoid(x)."""
-    x = operands(node)[0]
-    if x.dtype != ir.DataType.FLOAT:
-        return None
-    return b("Mul", x, b("Sigmoid", b("Mul", x, attribute(node, "alpha", 1.0))))
-
-
 def _limits(node: ir.Node) -> tuple[float | None, float | None]:
     """The bounds of a Clip or a Relu. None stands for one that is computed."""
     if node.op_type == "Relu":

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.graph.build import Builder
-from tensorkiln.graph.query import attribute, constant, dims, operand, operands, producer, scalar
+from tensorkiln.graph.query import attribute, constant, dims, is_op, operand, operands, producer, scalar
 from tensorkiln.graph.sizes import same_shape
 from tensorkiln.graph.sweep import Replacement
 
@@ -17,6 +17,15 @@ def identity(node: ir.Node, b: Builder) -> Replacement:
     """Stays only where it brings a constant or an outer value to an output of its graph."""
     source = operands(node)[0]
     return None if node.outputs[0].is_graph_output() and source.graph is not node.graph else source
+
+
+def scalar_arguments(node: ir.Node, b: Builder) -> Replacement:
+    """Exporters give Range and Clip vectors of one element, which runtimes accept and the standard does not."""
+    first = 1 if node.op_type == "Clip" else 0
+    if not is_op(node, "Range", "Clip") or not any(dims(value) == (1,) for value in node.inputs[first:]):
+        return None
+    numbers = [b("Squeeze", value, [0]) if dims(value) == (1,) else value for value in node.inputs[first:]]
+    return b.like(node, *node.inputs[:first], *numbers)
 
 
 def single_operand(node: ir.Node, b: Builder) -> Replacement:

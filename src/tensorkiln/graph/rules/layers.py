@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from tensorkiln.engine.errors import ModelError
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph.build import Builder
 from tensorkiln.graph.query import (
@@ -22,6 +24,7 @@ from tensorkiln.graph.query import (
     rank,
     scalar,
 )
+from tensorkiln.graph.sizes import rounding_up
 from tensorkiln.graph.sweep import Replacement
 
 
@@ -131,6 +134,32 @@ def explicit_padding(node: ir.Node, b: Builder) -> Replacement:
     return b.like(
         node, *node.inputs, auto_pad=None, pads=smaller + larger if mode == "SAME_UPPER" else larger + smaller
     )
+
+
+def round_down(node: ir.Node, b: Builder) -> Replacement:
+    """`ceil_mode` becomes more padding at the far end, unless an average counts the padding that it has."""
+    kernel, shape = _kernel(node), dims(node.inputs[0])
+    if not attribute(node, "ceil_mode", 0) or kernel is None or "auto_pad" in node.attributes:
+        return None
+    count = len(kernel)
+    pads = attribute(node, "pads", [0] * 2 * count)
+    strides, dilations = (attribute(node, name, [1] * count) for name in ("strides", "dilations"))
+    sides = (None,) * count if shape is None else shape[2:]
+    spans = [dilation * (size - 1) + 1 for size, dilation in zip(kernel, dilations, strict=False)]
+    ends = list(map(rounding_up, sides, spans, strides, pads[:count], pads[count:]))
+    if ends == pads[count:]:
+        return b.like(node, *node.inputs, ceil_mode=None)
+    if attribute(node, "count_include_pad", 0) and spans != kernel:
+        raise ModelError(
+            f"Node {node.name!r} is a dilated AveragePool with both ceil_mode and count_include_pad. "
+            "Runtimes disagree on what its last window is divided by.",
+            hint="Pad the input with a Pad node, and export the pool without ceil_mode.",
+        )
+    if attribute(node, "count_include_pad", 0):
+        return None if any(pads) else b.like(node, *node.inputs, count_include_pad=None)
+    if any(map(operator.ge, ends, kernel)):
+        return None
+    return b.like(node, *node.inputs, ceil_mode=None, count_include_pad=None, pads=pads[:count] + ends)
 
 
 def fold_pad(node: ir.Node, b: Builder) -> Replacement:
