@@ -18,6 +18,8 @@ pytestmark = pytest.mark.skipif(native.compiler_version() is None, reason="needs
 SLIDING = {
     "strips": Case((1, 16, 3, 141), 16, (3, 3), pads=(1, 1, 1, 1), zero=3),
     "chunks": Case((3, 288, 5, 6), 72, (3, 3), pads=(1, 1, 1, 1)),
+    "many taps": Case((1, 16, 6, 7), 24, (5, 7), pads=(2, 3, 2, 3)),
+    "deep taps": Case((1, 144, 6, 7), 24, (5, 5), pads=(2, 2, 2, 2)),
     "no padding": Case((2, 64, 6, 7), 130, (2, 3)),
     "many tiles": Case((5, 64, 13, 14), 64, (3, 3), pads=(1, 1, 1, 1)),
 }
@@ -144,3 +146,17 @@ def test_epilogues_that_move_and_split(where, family):
         for found, expected in zip(call(x), on_onnx_runtime(model, x), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-5)
         assert len(tasks(call.plan)) == 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_that_depends_on_the_data(where, kind):
+    def chosen(b, x, keep):
+        return residual_block("int8", 24)(b, b("Compress", x, keep, axis=0))
+
+    x = np.random.default_rng(0).integers(-1, 2, (9, 48, 5, 6)).astype(np.float32)
+    model = model_of(chosen, x, np.zeros(9, bool))
+    with only(*KINDS[kind]), running(model, "int8") as call:
+        assert sum(task.launches[0].tactic.startswith(KINDS[kind][0]) for task in tasks(call.plan)) == 3
+        for keep in (np.arange(9) % 4 == 1, np.ones(9, bool)):
+            np.testing.assert_array_equal(call(x, keep)[0], on_onnx_runtime(model, x, keep)[0])
+        assert call(x, np.zeros(9, bool))[0].shape == (0, 8, 5, 6)

@@ -21,6 +21,8 @@ struct Piece {
   bool inside;
 };
 
+constexpr struct { int x; } blockIdx{0};
+inline void wait_for_inputs() {}
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline int quotient(int a, int b) { return uint32(a) / uint32(b); }

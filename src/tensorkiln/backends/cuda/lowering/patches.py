@@ -16,7 +16,7 @@ from tensorkiln.backends.cuda.program.index import Index, expr, unflatten
 from tensorkiln.backends.cuda.program.scalar import Scalar, within
 from tensorkiln.backends.cuda.program.storage import inside, round_up
 
-_PACKING_COST = 6  # of writing one packed value, in values read by the product
+_PACKING_COST = 6  # of writing one packed value, in values read by a product of stride 1
 
 
 def choose(channels: int, slides: Sequence[Slide], lanes: int) -> tuple[int, ...] | None:
@@ -25,9 +25,8 @@ def choose(channels: int, slides: Sequence[Slide], lanes: int) -> tuple[int, ...
     def cost(folds: tuple[int, ...]) -> int:
         packed = [packed_slide(slide, fold) for slide, fold in zip(slides, folds, strict=True)]
         width = round_up(channels * math.prod(folds), lanes)
-        return width * (
-            math.prod(s.taps for s in packed) + _PACKING_COST * math.prod(s.stride for s in packed)
-        )
+        pixels = math.prod(s.stride for s in packed)
+        return width * (math.prod(s.taps for s in packed) * min(pixels, 2) + _PACKING_COST * pixels)
 
     if channels > 8:
         return None

@@ -54,6 +54,7 @@ class Referee:
                 product(stored.room).evaluate(dims),
                 stored.content,
                 stored in written,
+                [shape[axis].evaluate(dims) for axis in stored.order[-1:] for shape in (stored.shape, stored.room)],
             )
             for stored in tensors
         ]

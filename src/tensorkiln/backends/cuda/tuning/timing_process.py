@@ -26,6 +26,7 @@ class Operand:
     count: int
     content: Array | None
     written: bool
+    line: list[int]  # the length of its contiguous axis, without its padding and with it
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,10 @@ def _filled(device: Device, operand: Operand) -> Buffer:
 def _sample(operand: Operand, buffer: Buffer) -> Array:
     itemsize = np.dtype(operand.dtype).itemsize
     count = min(operand.count, _SAMPLE_BYTES // itemsize)
-    starts = {0, (operand.count - count) // 2, operand.count - count}
+    used, room = operand.line or (1, 1)
     return np.concatenate(
-        [buffer.download((count,), operand.dtype, start * itemsize) for start in sorted(starts)]
+        [
+            buffer.download((count,), operand.dtype, start * itemsize)[(start + np.arange(count)) % room < used]
+            for start in sorted({0, (operand.count - count) // 2, operand.count - count})
+        ]
     )

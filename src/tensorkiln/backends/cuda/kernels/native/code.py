@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
+from tensorkiln.backends.cuda.program.counts import Count, is_counted
 from tensorkiln.backends.cuda.program.index import (
     Atom,
     Call,
@@ -62,6 +63,7 @@ class Arguments:
     def __init__(self) -> None:
         self._pointers: dict[Stored, str] = {}
         self._integers: dict[object, tuple[str, Expr]] = {}
+        self.counts: dict[str, str] = {}  # from a pointer to the member that holds what it points at
 
     def pointer(self, stored: Stored) -> str:
         return self._pointers.setdefault(stored, f"p{len(self._pointers)}")
@@ -70,7 +72,19 @@ class Arguments:
         return self._integers.setdefault(key or value, (f"s{len(self._integers)}", value))[0]
 
     def size(self, size: Expr) -> str:
-        return str(size.number) if size.number is not None else self.integer(size)
+        """The host works out sizes, but for those that depend on the data."""
+        if not is_counted(size):
+            return str(size.number) if size.number is not None else self.integer(size)
+        products = (" * ".join([str(factor), *map(self._factor, atoms)]) for atoms, factor in size.terms)
+        return f"({' + '.join(products)})"
+
+    def _factor(self, atom: Atom) -> str:
+        if isinstance(atom, Count):
+            assert isinstance(atom.holder, Stored)
+            return self.counts.setdefault(self.pointer(atom.holder), f"count{len(self.counts)}")
+        if isinstance(atom, Call) and is_counted(expr(atom)):
+            return _called(atom, self.size(atom.left), self.size(atom.right))
+        return self.size(expr(atom))
 
     def real(self, number: float) -> str:
         """A scale is an argument, so that layers that differ only in scales share their kernels."""
@@ -134,14 +148,7 @@ class Body:
             return self.value(atom.value)
         if not isinstance(atom, Call):
             return atom.name
-        left, right = self.integer(atom.left), self.integer(atom.right)
-        if atom.op in ("min", "max"):
-            return f"{atom.op}({left}, {right})"
-        if never_negative(atom.left):
-            name, divisor = "quotient" if atom.op == "//" else "modulus", atom.right.number
-            return f"{name}({left}, {right})" if divisor is None else f"{name}<{divisor}>({left})"
-        whole = f"floor_divide({left}, {right})"
-        return whole if atom.op == "//" else f"({left} - {whole} * {right})"
+        return _called(atom, self.integer(atom.left), self.integer(atom.right))
 
     def test(self, limits: Iterable[Expr]) -> str:
         """True where no limit is negative. Two ends of one range take a single comparison."""
@@ -194,6 +201,16 @@ class Body:
         if value.op not in templates:
             raise InexpressibleError(value.op)
         return templates[value.op].format(*args)
+
+
+def _called(atom: Call, left: str, right: str) -> str:
+    if atom.op in ("min", "max"):
+        return f"{atom.op}({left}, {right})"
+    if never_negative(atom.left):
+        name, divisor = "quotient" if atom.op == "//" else "modulus", atom.right.number
+        return f"{name}({left}, {right})" if divisor is None else f"{name}<{divisor}>({left})"
+    whole = f"floor_divide({left}, {right})"
+    return whole if atom.op == "//" else f"({left} - {whole} * {right})"
 
 
 def function(header: str, lines: Iterable[str]) -> str:

@@ -23,6 +23,12 @@ struct Piece {
   bool inside;
 };
 
+INLINE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 INLINE int quotient(int a, int b) { return uint32(a) / uint32(b); }
 INLINE int modulus(int a, int b) { return uint32(a) % uint32(b); }
 
@@ -91,7 +97,7 @@ template <class T, class U> INLINE void write(T* p, U x) { *p = x; }
 INLINE void write(float16* p, float x) { p->bits = narrow(x); }
 
 // N neighbouring elements, moved in as few accesses as can be. They fill whole words.
-template <class T, int N> struct Vector {
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   static constexpr int WORDS = N * sizeof(T) / 4;
   uint32 w[WORDS];
 

@@ -53,6 +53,10 @@ class Epilogue:
             step, rows, min(4, tile_n // 4)
         )
 
+    @property
+    def has_constant_columns(self) -> bool:
+        return all(load.stored.role == "constant" for load, held in self._held.items() if not held.by_row)
+
     def words(self, *, by_row: bool) -> int:
         """The registers that hold the vectors of one run."""
         sizes = (np.dtype(load.dtype).itemsize for load, held in self._held.items() if held.by_row == by_row)

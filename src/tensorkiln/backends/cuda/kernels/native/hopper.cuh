@@ -20,8 +20,6 @@ INLINE void publish(uint32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
-INLINE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
 // Padding is copied too: a plain store would need a fence, which waits for every read in flight.
 template <uint32 WORD> __device__ uint4 padding = {WORD, WORD, WORD, WORD};
 
@@ -64,7 +62,13 @@ template <class S> struct Block {
   typedef Rows<S::LEFT_WIDTH> Left;
   typedef Rows<S::RIGHT_WIDTH> Right;
 
+  struct alignas(16) Kept {
+    typename S::Columns columns;
+    uint4 gap;  // puts the four that a warp reads at once into different banks
+  };
+
   const S& step;
+  Kept* kept;
   uint32 left_memory, right_memory;
   Ring<S::LEFT_SLOTS> lefts;
   Ring<S::RIGHT_SLOTS> rights;
@@ -140,7 +144,8 @@ template <class S> struct Block {
     for (int chunk = 0; chunk < step.chunks(); ++chunk) {
       wait(lefts.full(), lefts.parity);
       uint32 left = (left_memory + lefts.slot * S::LEFT_BYTES + group * S::SLABS * 64 * S::LEFT_WIDTH) / 16;
-      UNROLL for (int tap = 0; tap < S::TAPS; ++tap) {
+#pragma unroll S::TAPS <= 16 ? S::TAPS : 1
+      for (int tap = 0; tap < S::TAPS; ++tap) {
         if constexpr (!JOINT && !S::RESIDENT) wait(rights.full(), rights.parity);
         int slot = S::RESIDENT ? chunk * S::TAPS + tap : JOINT ? lefts.slot : rights.slot;
         uint32 right = (right_memory + slot * S::RIGHT_BYTES) / 16;
@@ -175,7 +180,8 @@ template <class S> struct Block {
   static INLINE void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
   static INLINE void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
 
-  // With S::AHEAD, what the epilogue adds is fetched a whole tile before it is needed.
+  // With S::AHEAD, what the epilogue adds is fetched a whole tile before it is needed. With S::KEEPS_COLUMNS,
+  // scales and biases wait in shared memory: in the first-level cache they would queue behind those reads.
   INLINE void consume() {
     int group = __shfl_sync(~0u, threadIdx.x / 128 - 1, 0), lane = threadIdx.x % 32;
     int first = group * S::SLABS * 64 + threadIdx.x / 32 % 4 * 16 + lane / 4;
@@ -185,6 +191,14 @@ template <class S> struct Block {
     auto fetch = [&](Tile tile, int j) {
       UNROLL for (int i = 0; i < 2 * S::SLABS; ++i) step.fetch(tile.batch, row(tile, i), run(tile, j), fetched[j][i]);
     };
+    if constexpr (S::KEEPS_COLUMNS) {
+      if (int own = threadIdx.x - 128; own < 4 * RUNS) {
+        typename S::Columns columns;
+        step.columns(0, tile_at(blockIdx.x).n / S::V + own, columns);
+        kept[own].columns = columns;
+      }
+      asm volatile("bar.sync 1, %0;" :: "n"(128 * S::GROUPS) : "memory");
+    }
     if constexpr (S::RESIDENT) wait(rights.full(), 0);
     wait_for_inputs();
     if constexpr (S::AHEAD) {
@@ -198,7 +212,8 @@ template <class S> struct Block {
       if constexpr (!S::AHEAD) fetch(tile, 0);
       UNROLL for (int j = 0; j < RUNS; ++j) {
         typename S::Columns columns;
-        step.columns(tile.batch, run(tile, j), columns);
+        if constexpr (S::KEEPS_COLUMNS) columns = kept[j * 4 + lane % 4].columns;
+        else step.columns(tile.batch, run(tile, j), columns);
         if (!S::AHEAD && j + 1 < RUNS) fetch(tile, j + 1);
         UNROLL for (int i = 0; i < 2 * S::SLABS; ++i) {
           typename S::Sum own[S::V];
@@ -213,13 +228,14 @@ template <class S> struct Block {
 
 template <class S> INLINE void run(const S& step) {
   extern __shared__ char memory[];
-  uint32 left = (uint32(__cvta_generic_to_shared(memory)) + 1023) & ~1023u;
+  uint32 start = __cvta_generic_to_shared(memory), left = (start + 1023) & ~1023u;
   uint32 right = left + S::LEFT_SLOTS * S::LEFT_BYTES, barriers = right + S::RIGHT_SLOTS * S::RIGHT_BYTES;
   if (threadIdx.x < 2 * (S::LEFT_SLOTS + (S::RESIDENT ? 1 : S::RIGHT_SLOTS)))
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                  :: "r"(barriers + threadIdx.x * 8), "r"(threadIdx.x % 2 ? 4 * S::GROUPS : 128) : "memory");
   __syncthreads();
-  Block<S> block{step, left, right, {barriers}, {barriers + S::LEFT_SLOTS * 16}};
+  auto kept = (typename Block<S>::Kept*)(memory + (barriers + 512 - start));
+  Block<S> block{step, kept, left, right, {barriers}, {barriers + S::LEFT_SLOTS * 16}};
   if (threadIdx.x < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(S::COPY_REGISTERS));
     block.produce();

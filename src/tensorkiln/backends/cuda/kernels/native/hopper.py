@@ -22,7 +22,8 @@ from tensorkiln.backends.cuda.program.steps import Dot
 from tensorkiln.backends.cuda.program.storage import round_up
 from tensorkiln.backends.cuda.targets import Target
 
-_RESERVED = 2048  # to align the rings, and for their barriers
+_RESERVED = 1536  # to align the rings, and for their barriers
+_KEPT_BYTES = 20  # for the scales and biases of one column
 # Registers of a thread that copies and of one that multiplies, by the number of groups. A thread that gathers
 # a window holds the place of each of its rows.
 _REGISTERS = {1: (56, 200), 2: (56, 224), 3: (56, 152)}
@@ -69,9 +70,9 @@ class _Rings:
 
 
 def _rings(tactic: Tactic, halo: Halo | None) -> _Rings:
-    shifts = halo.shifts if halo is not None and tactic.halo else (0,)
-    rows = round_up(tactic.m + shifts[-1] + (tactic.width == 16), 2048 // tactic.width)
-    taps = math.ceil(len(shifts) / 2) if tactic.width == 16 else len(shifts)
+    taps, reach = (halo.taps, halo.reach) if halo is not None and tactic.halo else (1, 0)
+    rows = round_up(tactic.m + reach + (tactic.width == 16), 2048 // tactic.width)
+    taps = math.ceil(taps / 2) if tactic.width == 16 else taps
     return _Rings(rows, rows * tactic.width, round_up(tactic.n * max(tactic.width, 32), 1024), taps)
 
 
@@ -79,7 +80,7 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     columns, halo, costs = extent_of(step.columns).usual, halo_of(step), {}
     estimate = _Estimate(step, halo, target, dims)
     for tactic in _shapes(step, halo, columns):
-        if (fitted := _with_slots(step, tactic, halo, target)) is not None:
+        if (fitted := _with_slots(step, tactic, halo, target, estimate.tiles(tactic))) is not None:
             costs[fitted] = estimate.cycles(fitted)
     seen: dict[tuple[int, ...], int] = {}
     for tactic in sorted(costs, key=costs.__getitem__):
@@ -96,25 +97,22 @@ def _depth_bytes(step: Dot, halo: bool) -> int:
 def _shapes(step: Dot, halo: Halo | None, columns: int) -> Iterator[Tactic]:
     sizes = [n for n in (8, 16, 32, 64, 128, 256) if min(columns, 16) <= n <= max(power_of_two(columns), 8)]
     for groups, slabs, n, slides in itertools.product((1, 2, 3), (1, 2, 4), sizes, {False, halo is not None}):
-        if slabs * n <= (128 if groups == 3 else 256):
-            depth = _depth_bytes(step, slides)
-            widths = (
-                [16]
-                if slides and depth == 16
-                else [32]
-                if depth <= 32
-                else [64]
-                if depth <= 64
-                else [128, 64]
-            )
-            widths += [32] if depth > 64 and depth % 64 == 32 and slides else []
-            for width, resident in itertools.product(widths, (False, True)):
+        # The assembler wants one instruction's sums to fit in an even share of the registers.
+        if slabs * n <= (128 if groups == 3 else 256) and (n < 256 or groups == 2):
+            for width, resident in itertools.product(_widths(_depth_bytes(step, slides), slides), (False, True)):
                 yield Tactic(groups, slabs, n, width, slides, resident)
 
 
-def _with_slots(step: Dot, tactic: Tactic, halo: Halo | None, target: Target) -> Tactic | None:
-    """Gives the rings all the shared memory that they can use."""
-    rings, room = _rings(tactic, halo), (target.shared_bytes + 1024) // tactic.blocks - 1024 - _RESERVED
+def _widths(depth: int, halo: bool) -> list[int]:
+    if depth <= 64:
+        return [max(power_of_two(depth), 16 if halo else 32)]
+    return [128, 64, 32] if halo and depth % 64 == 32 else [128, 64]
+
+
+def _with_slots(step: Dot, tactic: Tactic, halo: Halo | None, target: Target, tiles: int) -> Tactic | None:
+    """Gives the rings the shared memory that `tiles` can use. What is left lets the next kernel start early."""
+    rings, room = _rings(tactic, halo), (target.shared_bytes + 1024) // tactic.blocks - 1024 - _reserved(tactic)
+    chunks = math.ceil(_depth_bytes(step, tactic.halo) / tactic.width)
     if tactic.resident:
         fixed = all(load.stored.role == "constant" for load in loads(step.main.right))
         if (
@@ -123,7 +121,7 @@ def _with_slots(step: Dot, tactic: Tactic, halo: Halo | None, target: Target) ->
             or extent_of(step.columns).usual > tactic.n * target.processors
         ):
             return None
-        right = math.ceil(_depth_bytes(step, tactic.halo) / tactic.width) * rings.taps
+        right = chunks * rings.taps
         left = min(
             (room - right * rings.right_bytes) // rings.left_bytes, 8, max(98304 // rings.left_bytes, 3)
         )
@@ -134,7 +132,12 @@ def _with_slots(step: Dot, tactic: Tactic, halo: Halo | None, target: Target) ->
         left = right = min(room // (rings.left_bytes + rings.right_bytes), 8)
     if left < (2 if tactic.halo else 3) or (right < 3 and not tactic.resident):
         return None
-    return dataclasses.replace(tactic, left_slots=left, right_slots=right)
+    left = min(left, max(chunks * math.ceil(tiles / (target.processors * tactic.blocks)), 2))
+    return dataclasses.replace(tactic, left_slots=left, right_slots=right if tactic.resident or tactic.halo else left)
+
+
+def _reserved(tactic: Tactic) -> int:
+    return _RESERVED + tactic.n * _KEPT_BYTES
 
 
 class _Estimate:
@@ -153,6 +156,9 @@ class _Estimate:
             4 if value.op in ("sigmoid", "mish") else value.op not in ("load", "literal") for value in values
         )
 
+    def tiles(self, tactic: Tactic) -> int:
+        return self._batch * math.ceil(self._rows[tactic.halo] / tactic.m) * math.ceil(self._columns / tactic.n)
+
     def cycles(self, tactic: Tactic) -> float:
         rings = _rings(tactic, self._halo)
         chunks = math.ceil(self._depth[tactic.halo] / tactic.width)
@@ -163,11 +169,8 @@ class _Estimate:
         copies *= 1.15 if tactic.width < 128 else 1
         epilogue = tactic.m * tactic.n * self._work / 128 * (1.3 if tactic.groups < 3 else 1.1) + 200
         each = max(products + 0.6 * epilogue, copies, epilogue) + 0.15 * copies
-        tiles = (
-            self._batch * math.ceil(self._rows[tactic.halo] / tactic.m) * math.ceil(self._columns / tactic.n)
-        )
         start = 1500 + (right / 80 if tactic.resident else 0) + epilogue / 2
-        return math.ceil(tiles / self._target.processors) * each + start
+        return math.ceil(self.tiles(tactic) / self._target.processors) * each + start
 
 
 def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
@@ -181,6 +184,9 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
     )
     tiles = extent_of(step.batch) * row_tiles * column_tiles
     most = target.processors * tactic.blocks
+    most -= most % column_tiles if tactic.resident else 0
+    blocks, same_columns = minimum(tiles, most), extent_of(step.batch) == 1 and most % column_tiles == 0
+    kept_bytes = (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16) // epilogue.width
     gathers = not tactic.halo and bool(count_calls(_left_offset(step)) or step.main.left.op == "within")
     copying, multiplying = (_GATHERING_REGISTERS if gathers else _REGISTERS)[tactic.groups]
     fetched = epilogue.words(by_row=True) * tactic.slabs * tactic.n // (2 * epilogue.width)
@@ -197,6 +203,7 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
         "COLUMN_TILES": column_tiles,
         "PADDING": step.padding,
         "AHEAD": 0 < fetched <= spare,
+        "KEEPS_COLUMNS": same_columns and epilogue.has_constant_columns and kept_bytes <= _KEPT_BYTES,
         "LEFT_WIDTH": tactic.width,
         "LEFT_ROWS": rings.left_rows,
         "LEFT_BYTES": rings.left_bytes,
@@ -211,15 +218,14 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
     members = [
         operands,
         epilogue.text(arguments, column_tiles * tactic.n),
-        _window(halo, tactic.width),
+        *_window(halo, tactic.width),
         _instruction(step.main.left.dtype, tactic.n),
         *arguments.getters(tiles=tiles, row_tiles=row_tiles, chunks=chunks),
         function(
             "bool backwards()", [f"return {arguments.integer(expr(int(step.backwards)), 'backwards')};"]
         ),
     ]
-    shared = _RESERVED + tactic.left_slots * rings.left_bytes + tactic.right_slots * rings.right_bytes
-    blocks = minimum(tiles, most // column_tiles * column_tiles if tactic.resident else most)
+    shared = _reserved(tactic) + tactic.left_slots * rings.left_bytes + tactic.right_slots * rings.right_bytes
     unit = Unit(
         "hopper", step.main.left.dtype, constants, members, 4 * (tactic.groups + 1), tactic.blocks, shared
     )
@@ -231,20 +237,14 @@ def _left_offset(step: Dot) -> Expr:
     return recombine(load.stored.offset(load.index).substitute(places))
 
 
-def _window(halo: Halo | None, width: int) -> str:
-    """The first row of each tap. Rows of 16 bytes fill half a product, so those taps go in pairs."""
-    shifts = list(halo.shifts) if halo else [0]
-    gaps = [16] * len(shifts)
-    if width == 16:
-        shifts += [shifts[-1] + 1] * (len(shifts) % 2)
-        shifts, gaps = (
-            shifts[::2],
-            [16 * (second - first) for first, second in zip(shifts[::2], shifts[1::2], strict=True)],
-        )
-    return "\n".join(
-        f"  static INLINE int {name}(int tap) {{ constexpr int all[] = {{{', '.join(map(str, table))}}}; return all[tap]; }}"
-        for name, table in (("shift", shifts), ("gap", gaps))
-    )
+def _window(halo: Halo | None, width: int) -> list[str]:
+    """The first row of each tap. Rows of 16 bytes fill half a product, so those taps go in pairs, a gap apart."""
+    first = "0" if halo is None else f"tap / {halo.wide} * {halo.down} + tap % {halo.wide} * {halo.across}"
+    shift, gap = "first(tap)", "16"
+    if halo is not None and width == 16:
+        shift, gap = "first(2 * tap)", f"2 * tap + 1 < {halo.taps} ? 16 * (first(2 * tap + 1) - shift(tap)) : 16"
+    bodies = {"first": first, "shift": shift, "gap": gap}
+    return [f"  static INLINE int {name}(int tap) {{ return {body}; }}" for name, body in bodies.items()]
 
 
 def _instruction(dtype: str, n: int) -> str:

@@ -27,9 +27,16 @@ class Halo:
     """
 
     width: int
-    pitch: int
-    shape: Index  # pictures, strips, lines, pitch
-    shifts: tuple[int, ...]
+    shape: Index  # pictures, strips, lines, pixels of a line
+    taps: int
+    wide: int  # taps in a line of the window
+    down: int  # the distance from one line of the window to the next
+    across: int
+
+    @property
+    def reach(self) -> int:
+        """The distance to the last tap."""
+        return (self.taps // self.wide - 1) * self.down + (self.wide - 1) * self.across
 
 
 def halo_of(step: Dot) -> Halo | None:
@@ -44,8 +51,8 @@ def halo_of(step: Dot) -> Halo | None:
         strip = math.ceil(width.usual / math.ceil(width.usual / _STRIP)) if width.number else _STRIP
         pitch = strip + extra
     lines = height + (tall - 1) * down - sliding.shared[0]
-    shifts = tuple(r * down * pitch + s * across for r in range(tall) for s in range(wide))
-    return Halo(strip, pitch, (images, ceil_div(width, strip), lines, expr(pitch)), shifts)
+    shape = (images, ceil_div(width, strip), lines, expr(pitch))
+    return Halo(strip, shape, tall * wide, wide, down * pitch, across)
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,7 @@ def operand_functions(
     else:
         assert step.sliding is not None
         left = _halo_piece(arguments, step, step.sliding, halo, places, ends, element)
-        taps = len(halo.shifts)
+        taps = halo.taps
         tap = (
             expr(Var("tap", expr(taps)))
             if count > 1

@@ -44,9 +44,7 @@ template <class S> INLINE void run(const S& step) {
     UNROLL for (int i = 0; i < S::N / PER_PASS; ++i)
       rights[i] = take<0>(step.right(batch, n + column_of<S::V>(first + i * PER_PASS), chunk, 0, lane));
   };
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  wait_for_inputs();
   fetch(0);
   typename S::Sum sums[S::WARP_M / 16][S::WARP_N / 8][4] = {};
 #pragma unroll 1

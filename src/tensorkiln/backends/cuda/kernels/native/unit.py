@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.kernels.native.code import Arguments
 from tensorkiln.backends.cuda.kernels.source import Candidate, KernelText
+from tensorkiln.backends.cuda.program.counts import capacity
 from tensorkiln.backends.cuda.program.index import Expr
 
 
@@ -24,19 +25,23 @@ class Unit:
 
     def candidate(self, arguments: Arguments, blocks: Expr, tactic: str, arch: int) -> Candidate:
         name, declarations = f"{self.header}_{self.dtype}", arguments.declarations
+        values = [declaration.split()[1] for declaration in declarations] + [f"*{p}" for p in arguments.counts]
         lines = [
             f'#include "{self.header}.cuh"',
             "struct Step {",
             f"  typedef {'int' if self.dtype == 'int8' else 'float'} Sum;",
             *(f"  static constexpr int {key} = {int(value)};" for key, value in self.constants.items()),
             *(f"  {declaration};" for declaration in declarations),
+            *(f"  int {count};" for count in arguments.counts.values()),
             *self.members,
             "};",
             f'extern "C" __global__ void __launch_bounds__({32 * self.warps}, {self.resident})',
             f"{name}({', '.join(declarations)}) {{",
-            f"  run(Step{{{', '.join(declaration.split()[1] for declaration in declarations)}}});",
+            *["  wait_for_inputs();"] * bool(arguments.counts),
+            f"  Step step{{{', '.join(values)}}};",
+            "  if (blockIdx.x < step.tiles()) run(step);" if arguments.counts else "  run(step);",
             "}\n",
         ]
         signature = tuple(declaration.split()[0] for declaration in declarations)
         text = KernelText(name, "\n".join(lines), signature, self.warps, 0, arch, "c++", self.shared_bytes)
-        return Candidate(text, arguments.values, blocks, tactic)
+        return Candidate(text, arguments.values, capacity(blocks), tactic)
