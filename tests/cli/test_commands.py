@@ -74,6 +74,13 @@ def test_run_on_pictures_joins_the_outputs(here):
     assert best == ["abcdefghij"[index] for index in expected.argmax(axis=1)]
 
 
+def test_b2_arrays_on_another_scale_than_the_calibration_draw_a_warning(here):
+    np.save("right.npy", batch_of(2) - 0.2), np.save("wrong.npy", batch_of(2) * 255)
+    assert command("run", "model.kiln", "right.npy", "--device", "cpu").err == ""
+    warned = command("run", "model.kiln", "wrong.npy", "--device", "cpu")
+    assert (warned.status, "but was calibrated from -0.3" in warned.err) == (0, True), warned.err
+
+
 def test_a_fixed_batch_takes_any_number_of_pictures(here):
     engine = tk.build(classifier(batch=3), device="cpu", save_to="three.kiln")
     pictures = sorted((here / "pictures").iterdir())[:4]

@@ -116,7 +116,7 @@ def with_gpu_plans(data: EngineData, model: ir.Model, request: GpuRequest, progr
 
 def with_plan_for(data: EngineData, gpu: cuda.Device) -> EngineData:
     """Adds the plan that this GPU lacks, under the limits that the build was given."""
-    limits = data.report.get("limits", {})
+    limits = data.report.get("limits") or {}
     request = GpuRequest((gpu.target,), gpu, True, limits.get("workspace"), limits.get("strict", False))
     return with_gpu_plans(data, unpack_graph(data.graph, data.tensors), request, silent)
 

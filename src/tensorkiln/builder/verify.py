@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from tensorkiln.backends.cpu import lower
 from tensorkiln.engine.errors import BuildError, InputError, ModelError, OutOfMemoryError
+from tensorkiln.engine.memory import require_host_memory
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.weights import Array, TensorStore
 from tensorkiln.graph import operands, subgraphs
@@ -50,7 +51,8 @@ def check_against_source(
     if any(node.op_type in _RANDOM or _drops_at_random(node) for node in portable.graph.all_nodes()):
         return {"status": "skipped", "reason": "The model draws random numbers."}
     try:
-        feeds = samples[0] if samples else example_feeds(engine.inputs)
+        feeds = samples[0] if samples else example_feeds(engine.inputs, _small_batches(engine))
+        require_host_memory(engine._data.cpu.arena, "Running it at the tuned shapes")
         reference = plain_program(source)
         expected = reference.run(feeds)
     except (InputError, ModelError, OutOfMemoryError) as error:
@@ -89,6 +91,12 @@ def check_against_source(
         f"{found} {why}, so this may be harmless: compare them on real data.", KilnWarning, stacklevel=4
     )
     return entry | {"status": "inconclusive", "reason": f"{found} {why}."}
+
+
+def _small_batches(engine: Engine) -> dict[str, tuple[int, ...]]:
+    """The tuned shapes, with a batch that the CPU runs quickly."""
+    spans = {spec.name: spec.range for spec in engine.inputs if spec.range}
+    return {name: (max(span.min[0], min(span.opt[0], 2)), *span.opt[1:]) for name, span in spans.items()}
 
 
 def _drops_at_random(node: ir.Node) -> bool:

@@ -46,9 +46,9 @@ def _facts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Precision", report["precision"] + (share if report["precision"] == "int8" else "")
     for side in ("input", "output"):
         for tensor in report[f"{side}s"]:
-            span = "".join(f", {end} {_shape(shape)}" for end, shape in tensor.get("range", {}).items())
+            span = "".join(f", {end} {_shape(shape)}" for end, shape in (tensor.get("range") or {}).items())
             yield side.title(), f"{tensor['name']}: {tensor['dtype']} {_shape(tensor['shape'])}{span}"
-    if report["preprocess"]:
+    if report.get("preprocess"):
         yield "Pictures", _pairs(report["preprocess"])
     tuned = report["tuned_on"]
     targets = [f"{name} (tuned on {tuned[name]})" if name in tuned else name for name in report["targets"]]
@@ -59,7 +59,7 @@ def _facts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for heading in ("calibration", "accuracy", "check"):
         if text := _pairs(report.get(heading) or {}):
             yield heading.title(), text
-    for note in report.get("source", {}).get("notes", ()):
+    for note in (report.get("source") or {}).get("notes", ()):
         yield "Note", note
 
 

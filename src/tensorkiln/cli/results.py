@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ import numpy as np
 
 from tensorkiln.cli import console, tensors
 from tensorkiln.engine.errors import InputError, OptionError
+from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.inputs import refuse_nan
 from tensorkiln.runtime.pictures import list_pictures
 
 _SHOWN_ROWS = 16
+_CLIPPED_SHARE = 0.02
 
 
 def run_files(engine: Engine, arguments: Sequence[str]) -> Iterator[tuple[str, dict[str, Array]]]:
@@ -41,7 +44,25 @@ def _run_arrays(engine: Engine, arguments: Sequence[str]) -> tuple[str, dict[str
     feeds = tensors.read_feeds(engine, arguments)
     feeds = engine._checker.feeds(feeds)
     refuse_nan(feeds)
+    _warn_of_clipping(engine, feeds)
     return " ".join(arguments), engine.run(feeds)
+
+
+def _warn_of_clipping(engine: Engine, feeds: Mapping[str, Array]) -> None:
+    """Arrays that were prepared in another way than the calibration data give wrong answers in silence."""
+    calibrated = (engine.report.get("calibration") or {}).get("inputs") or {}
+    for name, array in feeds.items():
+        if len(calibrated.get(name, ())) != 2 or not array.size:
+            continue
+        low, high = calibrated[name]
+        margin = (high - low) / 4
+        if (share := np.mean((array < low - margin) | (array > high + margin))) > _CLIPPED_SHARE:
+            warnings.warn(
+                f"Input {name!r} runs from {array.min():.4g} to {array.max():.4g}, but was calibrated from "
+                f"{low:.4g} to {high:.4g}: {share:.0%} of it is far outside. Check the preprocessing.",
+                KilnWarning,
+                stacklevel=1,
+            )
 
 
 def run_pictures(engine: Engine, pictures: Sequence[Path]) -> Iterator[tuple[str, dict[str, Array]]]:

@@ -33,19 +33,22 @@ _ELF = struct.Struct(
     "<32xQQ6xHHHH"
 )  # where the two tables start, then the size and count of each one's entries
 
-# What the commands read from a report. A list stands for any number of its item, and a tuple for a choice.
-_TENSOR = {"name": str, "dtype": str, "shape": (list, type(None)), "range": (dict, type(None))}
-_OPTIONAL = (dict, type(None))
+# What is read from a report. A list stands for any number of its item, a tuple for a choice, and the key `str`
+# for every key. None also stands for an entry that is absent.
+_TENSOR = {"name": str, "dtype": str, "shape": (list, None), "range": ({str: list}, None)}
 _REPORT = {
     "precision": str,
     "inputs": [_TENSOR],
     "outputs": [_TENSOR],
     "targets": [str],
-    "tuned_on": dict,
+    "tuned_on": {str: str},
     "int8_mac_fraction": (float, int),
-    "memory": dict,
+    "memory": {str: int},
     "layers": [{"name": str, "op": str, "precision": str, "device": str, "macs": int, "reason": str}],
-    **dict.fromkeys(("preprocess", "calibration", "accuracy", "check", "source", "limits"), _OPTIONAL),
+    "source": ({"notes": [str]}, None),
+    "limits": ({"workspace": (int, None), "strict": bool}, None),
+    "calibration": ({"inputs": ({str: [(float, int)]}, None)}, None),
+    **dict.fromkeys(("preprocess", "accuracy", "check"), (dict, None)),
 }
 
 
@@ -91,13 +94,14 @@ def _parts_of(value: Any, kind: type[T]) -> Iterator[T]:
 
 
 def _is_like(value: Any, template: Any) -> bool:
-    if isinstance(template, dict):
-        return isinstance(value, dict) and all(
-            _is_like(value.get(key), part) for key, part in template.items()
-        )
+    if isinstance(template, tuple):
+        return any(_is_like(value, choice) for choice in template)
     if isinstance(template, list):
         return isinstance(value, list) and all(_is_like(item, template[0]) for item in value)
-    return isinstance(value, template)
+    if isinstance(template, dict) and isinstance(value, dict):
+        wanted = dict.fromkeys(value, template[str]) if str in template else template
+        return all(_is_like(value.get(key), part) for key, part in wanted.items())
+    return value is None if template is None else type(value) is template
 
 
 def _check_spec(spec: TensorSpec) -> None:
