@@ -33,8 +33,8 @@ _ELF = struct.Struct(
     "<32xQQ6xHHHH"
 )  # where the two tables start, then the size and count of each one's entries
 
-# What is read from a report. A list stands for any number of its item, a tuple for a choice, and the key `str`
-# for every key. None also stands for an entry that is absent.
+# What is read from a report. A list stands for any number of its item, a tuple for a choice, and the key
+# `str` for every key. None also stands for an entry that is absent.
 _TENSOR = {"name": str, "dtype": str, "shape": (list, None), "range": ({str: list}, None)}
 _REPORT = {
     "precision": str,
