@@ -167,3 +167,43 @@ PLACES = ints(4, -1, 0, 2, -5, 3).reshape(2, 3)
 )
 def test_positions_that_are_data(gpu, function):
     agrees(function, X, PLACES, exactly=True)
+
+
+@pytest.mark.parametrize("op", ["add", "max", "min"])
+def test_scattered_values_that_meet_are_combined(gpu, op):
+    places = np.abs(noise(4, 33, dtype="int64")) % 5
+    agrees(
+        lambda b, *given: b("ScatterElements", *given, axis=1, reduction=op),
+        noise(4, 6),
+        places,
+        noise(4, 33),
+    )
+
+
+def test_a_chain_of_scatters_copies_once_and_spares_a_tensor_that_is_read_again(gpu):
+    def function(b, x, i):
+        first = b(
+            "ScatterND", b("ScatterND", x, i, noise(2, 9)), ints(0, 4, 6, 1, 2, 3).reshape(2, 3), -noise(2, 9)
+        )
+        return [b("ScatterND", first, i, noise(2, 9) * 2), first]
+
+    assert len(agrees(function, X, ints(1, 2, 3, 0, 1, 2).reshape(2, 3), exactly=True)) == 7
+
+
+@each(
+    {
+        "one hot": lambda b, x: b(
+            "OneHot", b("Cast", b("Mul", x, 2.0), to=7), np.int64(4), floats(2, 7), axis=1
+        ),
+        "hardmax": lambda b, x: b("Hardmax", b("Round", x), axis=1),
+        "norms": lambda b, x: [b("LpNormalization", x, p=p, axis=p) for p in (1, 2)],
+        "global lp pool": lambda b, x: b("GlobalLpPool", x, p=3),
+        "mean and variance": lambda b, x: b("MeanVarianceNormalization", x, axes=[0, 2, 3]),
+        "statistics": lambda b, x: list(b.node("LayerNormalization", [x, noise(9)], outputs=3).outputs),
+        "eye": lambda b, x: b("EyeLike", b("Flatten", x, axis=2), k=2),
+        "reverse": lambda b, x: b("ReverseSequence", x, ints(3, 5), batch_axis=0, time_axis=1),
+        "affine grid": lambda b, x: b("AffineGrid", b("Reshape", x, [105, 2, 3]), [105, 1, 2, 5]),
+    }
+)
+def test_rarer_operators(gpu, function):
+    agrees(function, X)

@@ -124,3 +124,51 @@ def test_a_segmentation_head_with_a_skip_addition(gpu, classes):
         return [scores, b("ArgMax", scores, axis=1)]
 
     agrees(function, noise(1, 16, 2, 3), noise(1, 16, 8, 9), exactly=True)
+
+
+def classifier(b, x):
+    return b("Gemm", b("Flatten", b("GlobalAveragePool", chain(b, x, 2))), noise(3, 16), transB=1)
+
+
+@pytest.mark.parametrize("batch", [5, "n"])
+def test_a_batch_that_passes_the_ceiling_runs_in_parts(gpu, batch):
+    """Three floats for each sample put the second part at an address that kernels cannot use."""
+    x = noise(5, 16, 8, 8)
+    model = model_of(classifier, (x, (batch, 16, 8, 8)))
+    with running(model, workspace=5 * MAP_BYTES) as call:
+        assert_same(call(x), on_onnx_runtime(model, x))
+        assert call.executor.arena_bytes == 4 * MAP_BYTES
+
+
+def test_samples_that_are_merged_with_another_axis_run_in_parts_too(gpu):
+    def function(b, x):
+        rows = b("Reshape", b("Transpose", x, perm=[1, 0, 2]), [-1, 32])
+        y = b("Gemm", b("Softmax", b("Gemm", rows, noise(32, 32), transB=1)), noise(32, 32), transB=1)
+        return b("Transpose", b("Reshape", y, [16, -1, 32]), perm=[1, 0, 2])
+
+    agrees(function, noise(3, 16, 32), workspace=3 * 16 * 32 * 4, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda b, y: b("Sub", y, b("ReduceMean", y, [0])),
+        lambda b, y: b("Softmax", y, axis=0),
+        lambda b, y: b("Slice", y, [-1], [-(2**62)], [0], [-1]),
+        lambda b, y: b("Mul", y, noise(5, 1, 1, 1)),
+        lambda b, y: b("CumSum", y, np.int64(0)),
+        lambda b, y: b("Div", y, b("Cast", b("Size", y), to=1)),
+    ],
+)
+def test_samples_that_meet_are_never_parted(interpreter, mix):
+    model = model_of(lambda b, x: mix(b, chain(b, x, 2)), noise(5, 16, 8, 8))
+    with pytest.raises(OutOfMemoryError, match="of workspace, and the ceiling"):
+        plan_for(model, workspace=5 * MAP_BYTES)
+
+
+def test_a_picture_with_no_range_is_held_to_the_ceiling_when_it_runs(gpu):
+    model = model_of(lambda b, x: chain(b, x, 2), (noise(1), (1, 16, "h", 8)))
+    with running(model, workspace=80 * MAP_BYTES) as call:
+        with pytest.raises(OutOfMemoryError, match=rf"{100 * MAP_BYTES} bytes .* the engine's workspace is"):
+            call(noise(1, 16, 400, 8))
+        assert_same(call(noise(1, 16, 3, 8)), on_onnx_runtime(model, noise(1, 16, 3, 8)))

@@ -38,7 +38,7 @@ def plan_for(model, precision="fp32", *, store=None, target=None, **options):
 
 @contextlib.contextmanager
 def running(model, precision="fp32", **options):
-    """Yields a function from inputs to the list of outputs. It has the plan as `plan`."""
+    """Yields a function from inputs to the list of outputs. It has the `plan` and the `executor`."""
     store = TensorStore()
     plan = plan_for(model, precision, store=store, **options)
     with contextlib.closing(CudaExecutor(plan, store, find_device(0))) as executor:
@@ -47,7 +47,7 @@ def running(model, precision="fp32", **options):
             feeds = {value.name: array for value, array in zip(model.graph.inputs, arrays, strict=True)}
             return [np.array(output) for output in executor.run(feeds).values()]
 
-        call.plan = plan
+        call.plan, call.executor = plan, executor
         yield call
 
 

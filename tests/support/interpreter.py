@@ -1,6 +1,6 @@
 """Runs GPU engines with no GPU: the fake driver launches each kernel's text through Triton's interpreter.
 
-The interpreter has no inline PTX and no libdevice, so the functions of `kernels/device.py` have plain forms here.
+The interpreter has no inline PTX and no libdevice, so `kernels/device.py` has a plain form here.
 """
 
 import contextlib
@@ -60,6 +60,7 @@ SAME_NAME = [
 DEVICE = {
     "tl": tl,
     "core": tl.core,
+    "quick_exp2": on_arrays(np.exp2),
     "running_sum": on_arrays(lambda x: np.cumsum(x, 1)),
     "libdevice": SimpleNamespace(
         **{name: on_arrays(getattr(np, name)) for name in SAME_NAME}, erf=on_arrays(np.vectorize(math.erf))

@@ -25,8 +25,8 @@ class Kernel:
 class Port:
     """An input or output of a segment: dense, row-major, and in memory that the caller chooses.
 
-    Where an output's shape depends on the data, `shape` is the most that it can be. `found` then says, for each
-    axis, which element of the segment's last output holds the real size, or has -1 where `shape` does.
+    Where an output's shape depends on the data, `shape` is the most that it can be. `found` then says, for
+    each axis, which element of the segment's last output holds the real size, or has -1 if `shape` does.
     """
 
     name: str
@@ -102,6 +102,8 @@ class GpuSegment:
     tasks: tuple[Task, ...]
     conditions: tuple[Condition, ...]
     late_conditions: tuple[str, ...] = ()  # each is broken if that element of the last output is negative
+    ceiling: int | None = None  # the most bytes that its arena may take
+    batch: str = ""  # a dimension that may be run in parts. A port that has it has it first
 
 
 @dataclass(frozen=True)

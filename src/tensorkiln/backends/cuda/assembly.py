@@ -69,6 +69,8 @@ class Assembler:
             ),
             conditions,
             tuple(message for limit, message in program.conditions.items() if is_counted(limit)),
+            arena.ceiling,
+            arena.batch,
         )
 
     def _with_owners(self, inputs: list[Stored]) -> list[Stored]:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.cuda.program.steps import Step
+from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
+from tensorkiln.backends.cuda.program.batching import runs_in_parts
+from tensorkiln.backends.cuda.program.steps import Program, Step
 from tensorkiln.backends.cuda.program.storage import Stored, round_up
+from tensorkiln.engine.errors import OutOfMemoryError
+from tensorkiln.engine.memory import format_bytes
 
 _ALIGNMENT = 256
 
@@ -19,6 +24,8 @@ class Arena:
     tensors: list[Stored]
     above: list[tuple[int, ...]]
     after: list[tuple[int, ...]]  # for each step, the steps that must end first
+    ceiling: int | None = None
+    batch: str = ""  # the dimension that runs in parts when the whole would pass the ceiling
 
     def nbytes(self, dims: Mapping[str, int]) -> int:
         ends: list[int] = []
@@ -26,6 +33,40 @@ class Arena:
             start = max((ends[index] for index in above), default=0)
             ends.append(start + round_up(stored.nbytes.evaluate(dims), _ALIGNMENT))
         return max(ends, default=0)
+
+    @property
+    def usual_bytes(self) -> int:
+        return self.nbytes({}) if self.ceiling is None else min(self.nbytes({}), self.ceiling)
+
+
+def fit_arena(program: Program, dimensions: Dimensions, ceiling: int | None) -> Arena:
+    """The fastest arena that stays under the ceiling at the largest shapes, or else the smallest."""
+    arena = plan_arena(program.steps, side_by_side=True)
+    if ceiling is None:
+        return arena
+    if arena.nbytes(dimensions.largest()) > ceiling:
+        arena = plan_arena(program.steps, side_by_side=False)
+    batch = next((dim.name for dim in dimensions.batches if runs_in_parts(program, dim)), "")
+    return dataclasses.replace(arena, ceiling=ceiling, batch=batch)
+
+
+def refusal(program: Program, arena: Arena, dimensions: Dimensions) -> OutOfMemoryError | None:
+    """The error for an arena that passes its ceiling even with one sample at a time."""
+    dims = {**dimensions.largest(), arena.batch: 1}
+    if arena.ceiling is None or (needed := arena.nbytes(dims)) <= arena.ceiling:
+        return None
+
+    def own(step: Step) -> int:
+        tensors = {*step.reads(), *step.writes()}
+        return sum(stored.nbytes.evaluate(dims) for stored in tensors if stored.role == "scratch")
+
+    worst = max(program.steps, key=own)
+    return OutOfMemoryError(
+        f"The engine needs {needed} bytes ({format_bytes(needed)}) of workspace"
+        f"{' for one sample' * bool(arena.batch)}, and the ceiling is {format_bytes(arena.ceiling)}. "
+        f"The layer {(worst.layers or ['input'])[0]!r} alone needs {format_bytes(own(worst))}.",
+        hint="Raise --workspace, or use a smaller batch or input.",
+    )
 
 
 def plan_arena(steps: Sequence[Step], *, side_by_side: bool) -> Arena:

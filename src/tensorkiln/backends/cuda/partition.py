@@ -29,7 +29,9 @@ class CpuPart:
     reasons: dict[ir.Node, str] = field(default_factory=dict)
 
 
-def partition(model: ir.Model, precision: str, dimensions: Dimensions) -> list[GpuPart | CpuPart]:
+def partition(
+    model: ir.Model, precision: str, dimensions: Dimensions, *, fuses_attention: bool = True
+) -> list[GpuPart | CpuPart]:
     """Each part takes every node that is ready for it, so that there are as few parts as can be."""
     pending = [node for node in model.graph if not is_constant(node)]
     half = {node for node in pending if precision != "fp32" and not _is_pinned(node)}
@@ -37,7 +39,8 @@ def partition(model: ir.Model, precision: str, dimensions: Dimensions) -> list[G
     free: dict[ir.Value, Tensor] = {}
     runs: list[Walker | CpuPart] = []
     while pending:
-        walker, refused, waiting = Walker(dimensions, free, half, stores_half), {}, {}
+        walker = Walker(dimensions, free, half, stores_half, fuses_attention=fuses_attention)
+        refused, waiting = {}, {}
         for node in pending:
             if any(value.producer() in refused or value.producer() in waiting for value in reads(node)):
                 waiting[node] = _TAIL

@@ -12,18 +12,17 @@ from tensorkiln.backends import cpu
 from tensorkiln.backends.cuda.assembly import Assembler, precision_of
 from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
 from tensorkiln.backends.cuda.lowering.walker import is_layer
-from tensorkiln.backends.cuda.memory import Arena, plan_arena
+from tensorkiln.backends.cuda.memory import Arena, fit_arena, refusal
 from tensorkiln.backends.cuda.partition import CpuPart, GpuPart, extract, partition
 from tensorkiln.backends.cuda.program.folding import fold
 from tensorkiln.backends.cuda.program.fusion import fuse
 from tensorkiln.backends.cuda.program.steps import Program
-from tensorkiln.backends.cuda.targets import find_target
+from tensorkiln.backends.cuda.targets import Target, find_target
 from tensorkiln.backends.cuda.tuning.race import Referee
 from tensorkiln.backends.cuda.tuning.selection import select
 from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment
-from tensorkiln.engine.errors import BuildError, OutOfMemoryError
+from tensorkiln.engine.errors import BuildError
 from tensorkiln.engine.layers import Layer
-from tensorkiln.engine.memory import format_bytes
 from tensorkiln.engine.progress import Progress, silent
 from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.engine.weights import TensorStore
@@ -45,17 +44,10 @@ def compile_plan(
     """Leaves `model` unchanged. Tactics are timed on the GPU numbered `tune_on`, and else guessed."""
     card = find_target(target)
     progress(f"Fusing layers: {target}", 0, None)
-    dimensions = Dimensions(model.graph, ranges)
-    parts = partition(model, precision, dimensions)
+    dimensions, parts, arenas = _lay_out(model, precision, ranges, card, workspace)
     if strict:
         _refuse_cpu_layers(parts)
-    programs = [part.program for part in parts if isinstance(part, GpuPart)]
-    for program in programs:
-        fuse(program)
-    steps = [step for program in programs for step in program.steps]
-    for step in steps:
-        fold(step, packed_maxima=card.arch >= 90)
-    arenas = [_arena(program, workspace) for program in programs]
+    steps = [step for program in arenas for step in program.steps]
 
     with contextlib.ExitStack() as stack:
         referee = None if tune_on is None else stack.enter_context(contextlib.closing(Referee(tune_on)))
@@ -73,7 +65,7 @@ def compile_plan(
         else:
             layers |= _gpu_layers(part)
             if part.program.outputs:
-                segments.append(assembler.segment(part.program, arenas[programs.index(part.program)]))
+                segments.append(assembler.segment(part.program, arenas[part.program]))
     if passed := [value for value in model.graph.outputs if value.is_initializer()]:
         segments.append(_cpu_segment(extract(model, [], passed), store))
     weights = {stored: stored.nbytes.usual for step in steps for stored in step.reads() if stored.recipe}
@@ -83,9 +75,35 @@ def compile_plan(
         tuple(segments),
         tuple(value.name or "" for value in model.graph.outputs),
         tuple(layers[node.name] for node in model.graph if node.name is not None and node.name in layers),
-        {"weights": sum(weights.values()), "arena": max((arena.nbytes({}) for arena in arenas), default=0)},
+        {
+            "weights": sum(weights.values()),
+            "arena": max((arena.usual_bytes for arena in arenas.values()), default=0),
+        },
         "" if referee is None else referee.card,
     )
+
+
+def _lay_out(
+    model: ir.Model, precision: str, ranges: Mapping[str, ShapeRange], card: Target, workspace: int | None
+) -> tuple[Dimensions, list[GpuPart | CpuPart], dict[Program, Arena]]:
+    """A fixed batch that does not fit in the workspace is tried again as one that can run in parts."""
+    errors = []
+    for any_batch in (False, True):
+        dimensions = Dimensions(model.graph, ranges, any_batch=any_batch)
+        parts = partition(model, precision, dimensions, fuses_attention=card.arch >= 80)
+        arenas = {}
+        for program in (part.program for part in parts if isinstance(part, GpuPart)):
+            fuse(program)
+            for step in program.steps:
+                fold(step, packed_maxima=card.arch >= 90)
+            arenas[program] = fit_arena(program, dimensions, workspace)
+        found = [error for each in arenas.items() if (error := refusal(*each, dimensions))]
+        if any_batch and not (arenas and all(arena.batch for arena in arenas.values())):
+            break
+        if not found:
+            return dimensions, parts, arenas
+        errors += found
+    raise errors[-1]
 
 
 def _refuse_cpu_layers(parts: Sequence[GpuPart | CpuPart]) -> None:
@@ -97,27 +115,6 @@ def _refuse_cpu_layers(parts: Sequence[GpuPart | CpuPart]) -> None:
             "\n".join(["These layers cannot run on the GPU:", *lines[:20], *more]),
             hint="Without --strict they run on the CPU. --output cuts the model ahead of them.",
         )
-
-
-def _arena(program: Program, workspace: int | None) -> Arena:
-    arena = plan_arena(program.steps, side_by_side=True)
-    if workspace is not None and arena.nbytes({}) > workspace:
-        arena = plan_arena(program.steps, side_by_side=False)
-    if workspace is None or arena.nbytes({}) <= workspace:
-        return arena
-    needs = {
-        step: sum(
-            stored.nbytes.usual for stored in {*step.reads(), *step.writes()} if stored.role == "scratch"
-        )
-        for step in program.steps
-    }
-    worst = max(needs, key=needs.__getitem__)
-    raise OutOfMemoryError(
-        f"The engine needs {arena.nbytes({})} bytes ({format_bytes(arena.nbytes({}))}) of workspace, and the "
-        f"ceiling is {format_bytes(workspace)}. The layer {(worst.layers or ['input'])[0]!r} alone needs "
-        f"{format_bytes(needs[worst])}.",
-        hint="Raise --workspace, or use a smaller batch or input.",
-    )
 
 
 def _cpu_segment(model: ir.Model, store: TensorStore) -> CpuSegment:

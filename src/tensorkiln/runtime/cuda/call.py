@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -88,6 +88,35 @@ class Call:
                 array = self._allocate(output.name, output.shape, output.dtype, output.nbytes)
             ports.append(array.address)
         return instance, ports
+
+    def parts(self, instance: Instance, ports: Sequence[int]) -> Iterator[tuple[Instance, Sequence[int]]]:
+        """What to launch, in turn: the segment itself, or under a ceiling each part of its batch."""
+        layout = instance.layout
+        if layout.part is None:
+            yield instance, ports
+            return
+        batch, inputs = layout.dims[layout.segment.batch], len(layout.segment.inputs)
+        for start in range(0, batch, layout.part):
+            rows = min(layout.part, batch - start)
+            windows = [
+                DeviceArray(self._program.device, address + offset, shape, dtype)
+                for address, (offset, shape, dtype) in zip(ports, layout.rows(start, rows), strict=True)
+            ]
+            used = [self._aligned(window, (instance.index, n, rows)) for n, window in enumerate(windows)]
+            for copy, window in zip(used[:inputs], windows, strict=False):
+                self._copy(copy, window)
+            part = self._program.instance(instance.index, tuple(array.shape for array in used[:inputs]))
+            yield part, [array.address for array in used]
+            for window, copy in zip(windows[inputs:], used[inputs:], strict=True):
+                self._copy(window, copy)
+
+    def _aligned(self, array: DeviceArray, key: object) -> DeviceArray:
+        """The array, or room for one like it where kernels can use it."""
+        if array.address % KERNEL_ALIGNMENT == 0:
+            return array
+        if (name := f"a part of the batch {key}") not in self._device:
+            self._allocate(name, array.shape, array.dtype, array.nbytes)
+        return self._device[name]
 
     def launch(self, instance: Instance, ports: Sequence[int]) -> None:
         if self._capturing:

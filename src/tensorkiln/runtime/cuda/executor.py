@@ -166,12 +166,12 @@ class CudaExecutor:
     def _run_segments(self, call: Call, probes: tuple[_GpuProbe, _CpuProbe] | None) -> None:
         for index, segment in enumerate(self.plan.segments):
             if isinstance(segment, GpuSegment):
-                instance, ports = call.prepare(index, segment)
-                call.launch(instance, ports)
-                if probes:
-                    with self._program.lock:
-                        self._program.drain()
-                        probes[0](instance, ports)
+                for instance, ports in call.parts(*call.prepare(index, segment)):
+                    call.launch(instance, ports)
+                    if probes:
+                        with self._program.lock:
+                            self._program.drain()
+                            probes[0](instance, ports)
             else:
                 work = functools.partial(self._cpu[index], call.fetch(segment.inputs))
                 call.store(work())

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.engine.cuda_plan import GpuSegment, Integer, Launch, Pointer
-from tensorkiln.engine.errors import InputError
+from tensorkiln.engine.errors import InputError, OutOfMemoryError
+from tensorkiln.engine.memory import format_bytes
 from tensorkiln.engine.sizes import evaluate
 from tensorkiln.runtime.cuda.graph import Function, Node
 from tensorkiln.runtime.cuda.memory import aligned
@@ -54,16 +56,40 @@ class Layout:
                 Output(port.name, shape, dtype, math.prod(shape) * dtype.itemsize, port.found)
             )
         self.finds_sizes = bool(segment.late_conditions) or any(port.found for port in segment.outputs)
-        self.offsets: list[int] = []
-        ends: list[int] = []
-        for part in segment.scratch:
-            self.offsets.append(max((ends[index] for index in part.above), default=0))
-            ends.append(self.offsets[-1] + aligned(max(evaluate(part.nbytes, dims), 0)))
-        self.arena_bytes = max(ends, default=0)
+        self.offsets, self.arena_bytes = _arena(segment, dims)
         self.launches: list[Launch | None] = [
             next((launch for launch in task.launches if evaluate(launch.when, dims)), None)
             for task in segment.tasks
         ]
+        self.part = self._largest_part()
+
+    def _largest_part(self) -> int | None:
+        """How many samples run at once, in parts that are about equal. None where all fit under the ceiling."""
+        segment, ceiling = self.segment, self.segment.ceiling
+        if ceiling is None or self.arena_bytes <= ceiling:
+            return None
+
+        def needs(rows: int) -> int:
+            return _arena(segment, {**self.dims, segment.batch: rows})[1]
+
+        batch = self.dims.get(segment.batch, 0)
+        if most := bisect.bisect_right(range(1, batch), ceiling, key=needs):
+            return math.ceil(batch / math.ceil(batch / most))
+        least = needs(1) if batch else self.arena_bytes
+        raise OutOfMemoryError(
+            f"{least} bytes ({format_bytes(least)}) are needed for {self.arena_purpose()}, and the engine's "
+            f"workspace is {format_bytes(ceiling)}.",
+            hint="Pass a smaller input, or build the engine with a larger workspace.",
+        )
+
+    def rows(self, start: int, count: int) -> Iterator[tuple[int, tuple[int, ...], np.dtype[Any]]]:
+        """For each port, the offset in bytes, the shape and the type of that part of the batch."""
+        for port in (*self.segment.inputs, *self.segment.outputs):
+            shape, dtype = tuple(evaluate(size, self.dims) for size in port.shape), np.dtype(port.dtype)
+            if port.shape[:1] == (self.segment.batch,):
+                yield start * math.prod(shape[1:]) * dtype.itemsize, (count, *shape[1:]), dtype
+            else:
+                yield 0, shape, dtype
 
     def found_shapes(self, sizes: Sequence[int]) -> dict[str, tuple[int, ...]]:
         """The real shapes of the outputs that depend on the data, given the segment's last output."""
@@ -129,6 +155,16 @@ class Layout:
                 hint="Run the batch in smaller parts.",
             )
         return value
+
+
+def _arena(segment: GpuSegment, dims: Mapping[str, int]) -> tuple[list[int], int]:
+    """The offset of each part, and the size of the whole."""
+    offsets: list[int] = []
+    ends: list[int] = []
+    for part in segment.scratch:
+        offsets.append(max((ends[index] for index in part.above), default=0))
+        ends.append(offsets[-1] + aligned(max(evaluate(part.nbytes, dims), 0)))
+    return offsets, max(ends, default=0)
 
 
 def _bind(segment: GpuSegment, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:

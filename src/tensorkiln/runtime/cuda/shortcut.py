@@ -49,7 +49,7 @@ class Shortcut:
         if stream is None:
             stream = arrays[0]._stream or DEFAULT_STREAM
         instance = program.instance(0, tuple(shapes))
-        if instance.layout.finds_sizes or is_capturing(stream):
+        if instance.layout.finds_sizes or instance.layout.part or is_capturing(stream):
             return None
         for array in arrays:
             array._hold_back(stream)

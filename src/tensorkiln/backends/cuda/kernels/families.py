@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from tensorkiln.backends.cuda.kernels import dot, elementwise, reduction, routines
+from tensorkiln.backends.cuda.kernels import attention, dot, elementwise, reduction, routines
 from tensorkiln.backends.cuda.kernels.source import Candidate
+from tensorkiln.backends.cuda.program.attention import Attention
 from tensorkiln.backends.cuda.program.combining import Combining
 from tensorkiln.backends.cuda.program.counts import is_counted
 from tensorkiln.backends.cuda.program.index import Expr
@@ -13,7 +14,14 @@ from tensorkiln.backends.cuda.program.routine import Routine
 from tensorkiln.backends.cuda.program.steps import Dot, Map, Reduce, Step
 from tensorkiln.backends.cuda.targets import Target
 
-_FAMILIES = {Dot: dot, Map: elementwise, Combining: elementwise, Reduce: reduction, Routine: routines}
+_FAMILIES = {
+    Attention: attention,
+    Dot: dot,
+    Map: elementwise,
+    Combining: elementwise,
+    Reduce: reduction,
+    Routine: routines,
+}
 _NOT_WORTH_TIMING = 2**19  # a step this small, of a size that is only a guess, takes the time of a launch
 
 
@@ -21,7 +29,7 @@ def candidates(step: Step, target: Target, dims: Mapping[str, int], named: str =
     """Ways to run `step`, the best guess for `dims` first, or only the one `named`. Each suits every size."""
     family = _FAMILIES[type(step)]
     tactics = family.tactics(step, target, dims)
-    if is_counted(step.size) and step.size.usual <= _NOT_WORTH_TIMING and not isinstance(step, Dot):
+    if is_counted(step.size) and step.size.usual <= _NOT_WORTH_TIMING and step.macs == 0:
         tactics = tactics[:1]
     for tactic in tactics:
         if named not in ("", str(tactic)):

@@ -147,7 +147,8 @@ class Source:
             return
         counter, end = Var("step", count), self.integer(count)
         self.bind(counter, Code("step", frozenset([_LOOP])))
-        self._loop = body = []
+        body: list[str] = []
+        self._loop = body
         yield expr(counter)
         self._loop = None
         if self._must_wait:
@@ -196,7 +197,7 @@ class Source:
         return parts
 
     def real(self, number: float) -> Code:
-        """A float32. A scale is an argument, so that layers that differ only in scales share their kernels."""
+        """A float32. A scale is an argument, so layers that differ only in scales share their kernels."""
         if not math.isfinite(number):
             return self.assign(f'tl.full([], float("{number}"), tl.float32)')
         if number * 16 % 1 == 0:

@@ -1,7 +1,9 @@
 """From ONNX nodes to steps. Importing this package fills the table of rules."""
 
 from tensorkiln.backends.cuda.lowering import (
+    attention,
     branches,
+    einsum,
     gathering,
     movement,
     pointwise,
@@ -16,7 +18,9 @@ from tensorkiln.backends.cuda.lowering import (
 )
 
 __all__ = [
+    "attention",
     "branches",
+    "einsum",
     "gathering",
     "movement",
     "pointwise",

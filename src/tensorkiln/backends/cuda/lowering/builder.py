@@ -44,7 +44,8 @@ _SMALL = 8192  # elements: below this, one more launch costs more than any waste
 class Builder:
     """`floats` is the type in which the node being lowered stores what it computes."""
 
-    def __init__(self, count_names: Iterator[str]) -> None:
+    def __init__(self, count_names: Iterator[str], *, fuses_attention: bool) -> None:
+        self.fuses_attention = fuses_attention
         self.program = Program()
         self.scattered: dict[Tensor, Stored] = {}  # tensors that have a buffer to themselves
         self._count_names = count_names
@@ -65,6 +66,10 @@ class Builder:
         self.program.steps.append(step)
         for stored in step.writes():
             self._writers[stored].append(step)
+
+    def writer_of(self, stored: Stored) -> Step | None:
+        """None unless there is exactly one."""
+        return self._writers[stored][0] if len(self._writers[stored]) == 1 else None
 
     def credit(self, layer: str, dtype: str, macs: Expr) -> None:
         """Says what the last step has multiplied."""
@@ -97,15 +102,17 @@ class Builder:
             self.write(tensor, target)
         return read(self._copies[key])
 
-    def dense(self, tensor: Tensor) -> Stored:
+    def dense(self, tensor: Tensor, dtype: str = "") -> Stored:
         """The tensor in memory, in row-major order and with no padding."""
-        value = tensor.element
+        target = dense(tensor.shape, dtype or tensor.dtype, "scratch")
+        value = cast(tensor.element, target.dtype)
         if tensor.size == 1 and value.number is not None:
-            return constant(np.array([value.number], value.dtype))
-        target = dense(tensor.shape, tensor.dtype, "scratch")
-        if value.op == "load" and product(value.stored.room) == tensor.size:
-            if value.stored.offset(value.index) == target.offset(exprs(tensor.axes)):
-                return value.stored
+            return constant(np.full([1] * tensor.rank, value.number, value.dtype))
+        in_place = value.op == "load" and value.stored.offset(value.index) == target.offset(
+            exprs(tensor.axes)
+        )
+        if in_place and product(value.stored.room) == tensor.size:
+            return value.stored
         self.write(tensor, target)
         return target
 
@@ -231,7 +238,7 @@ def _largest_load(value: Scalar) -> Scalar | None:
 
 
 def strides_of(value: Scalar, axes: tuple[Var, ...]) -> dict[Var, float]:
-    """How far the largest load moves for one step on each axis. An axis that it ignores counts as outermost."""
+    """How far the largest load moves for one step on each axis. One that it ignores counts as outermost."""
     strides = dict.fromkeys(axes, math.inf)
     if (model := _largest_load(value)) is not None:
         offset = model.stored.offset(model.index)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Literal
 
@@ -21,7 +22,8 @@ _USUAL_COUNT = 64
 
 
 class Dimensions:
-    def __init__(self, graph: ir.Graph, ranges: Mapping[str, ShapeRange]) -> None:
+    def __init__(self, graph: ir.Graph, ranges: Mapping[str, ShapeRange], *, any_batch: bool = False) -> None:
+        """With `any_batch`, a batch of fixed size is compiled as one that may also be smaller."""
         self._named: dict[str, Expr] = {}
         self._shapes: dict[ir.Value, Shape] = {}
         self._owners: dict[Dim, ir.Value] = {}
@@ -36,6 +38,21 @@ class Dimensions:
                         dim = Dim(name, limits.min[axis], limits.max[axis], limits.opt[axis])
                     self._named[name], self._owners[dim] = expr(dim), value
                     self.batches += [] if axis else [dim]
+        if any_batch:
+            self._free_batch(list(filter(_fits_a_port, graph.inputs)))
+
+    def _free_batch(self, inputs: list[ir.Value]) -> None:
+        leading = {value: (dims(value) or (None,))[0] for value in inputs}
+        size = next(iter(leading.values()), None)
+        if isinstance(size, int) and size > 1:
+            self.batches.insert(0, batch := Dim("__batch", 1, size, size))
+            self._owners[batch] = inputs[0]
+            for value in (value for value in inputs if leading[value] == size):
+                self._shapes[value] = (expr(batch), *self.shape_of(value)[1:])
+
+    def largest(self) -> dict[str, int]:
+        """The most of each input dimension that has a range."""
+        return {dim.name: int(dim.high) for dim in self._owners if math.isfinite(dim.high)}
 
     def learn(self, value: ir.Value, shape: Shape) -> None:
         self._shapes[value] = shape = tuple(map(settled, shape))

@@ -68,7 +68,12 @@ def scatter(node: Node, x: Tensor, updates: Tensor, place: Callable[[Index], Ind
     dtype = x.dtype if op else builder.storage_type(x.dtype)
     like = layout_like(updates.element, axes, dtype)
     target = builder.scattered.get(x)
-    if target is None or target.dtype != dtype or not node.is_last_reader(0):
+    if (
+        target is None
+        or target.dtype != dtype
+        or not node.is_last_reader(0)
+        or node.source is not node.outermost
+    ):
         target = Stored(x.shape, dtype, like.order if updates.rank == x.rank else tuple(range(x.rank)))
         builder.write(x, target)
     store = Store(target, place(exprs(axes)), updates.element)

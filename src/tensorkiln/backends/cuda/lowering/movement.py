@@ -229,6 +229,24 @@ def space_to_depth(node: Node) -> Tensor:
     return x.view((batch, channels * block**2, height // block, width // block), source)
 
 
+@lowers("EyeLike")
+def eye(node: Node) -> Tensor:
+    one, zero = (widen(literal(value, type_name(node.source.outputs[0].dtype))) for value in (1, 0))
+    k = node.get("k", 0)
+    return Tensor(node[0].shape, lambda at: within([at[1] - at[0] - k, at[0] + k - at[1]], one, zero))
+
+
+@lowers("ReverseSequence")
+def reverse_sequences(node: Node) -> Tensor:
+    x, lengths, time = node.builder.cheap(node[0]), node[1], node.get("time_axis", 0)
+
+    def at(index: Index) -> Scalar:
+        mirrored = as_position(lengths.at((index[node.get("batch_axis", 1)],))) - 1 - index[time]
+        return within([mirrored], x.at(replaced(index, time, mirrored)), x.at(index))
+
+    return Tensor(x.shape, at)
+
+
 @lowers("Trilu")
 def triangle(node: Node) -> Tensor:
     x, given, sign = node[0], node.optional(1), 1 if node.get("upper", 1) else -1

@@ -28,6 +28,7 @@ class Node:
     builder: Builder
     products: str
     tensor_of: Callable[[ir.Value], Tensor]
+    is_computed: Callable[[ir.Value], bool]  # in this segment
     outputs_of: Callable[[ir.Graph, ir.Node], list[Tensor]]
 
     @property

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-import onnx_ir as ir
+import numpy as np
 
 from tensorkiln.backends.cuda.lowering.broadcast import along, combine
 from tensorkiln.backends.cuda.lowering.known import elements_of
@@ -132,6 +132,17 @@ def modulo(node: Node) -> Tensor:
     return combine(node, remainder, node[0], node[1])
 
 
+@lowers("BitShift")
+def shift(node: Node) -> Tensor:
+    def shifted(x: Scalar, by: Scalar) -> Scalar:
+        moved = apply("shl" if node.get("direction") == "LEFT" else "shr", x, by)
+        return select(apply("lt", by, np.iinfo(x.dtype).bits), moved, 0)
+
+    if not node[0].dtype.startswith("uint"):
+        raise UnsupportedError(f"no GPU kernel shifts {node[0].dtype}")
+    return combine(node, shifted, node[0], node[1])
+
+
 @lowers("Pow")
 def power(node: Node) -> Tensor:
     def raised(x: Scalar, y: Scalar) -> Scalar:
@@ -165,8 +176,7 @@ def clip_between(node: Node) -> Tensor:
 
 @lowers("Cast", "CastLike")
 def convert(node: Node) -> Tensor:
-    like = node.source.inputs[-1]
-    dtype = type_name(ir.DataType(node.get("to")) if node.op == "Cast" else like and like.dtype)
+    dtype = type_name(node.source.outputs[0].dtype)
     return node[0].map(lambda x: widen(cast(x, dtype)))
 
 

@@ -102,6 +102,15 @@ def global_pool(node: Node) -> Tensor:
     )
 
 
+@lowers("GlobalLpPool")
+def global_lp_pool(node: Node) -> Tensor:
+    power = float(node.get("p", 2))
+    powers = node[0].map(lambda value: apply("pow", apply("abs", value), power))
+    return reduce(node, "add", powers, range(2, powers.rank)).map(
+        lambda total: apply("pow", total, 1 / power)
+    )
+
+
 def _with_statistics(
     node: Node, x: Tensor, axes: Sequence[int], formula: Callable[[Tensor, Reducer], Tensor]
 ) -> Tensor:
@@ -137,12 +146,12 @@ def softmax(node: Node) -> Tensor:
     return _with_statistics(node, node[0], [node.axis(node[0].rank, -1)], formula)
 
 
-@lowers("ArgMax", "ArgMin")
+@lowers("ArgMax", "ArgMin", "Hardmax")
 def arg_extreme(node: Node) -> Tensor:
     x = node[0] if node[0].dtype in ("float32", "int64") else node[0].map(lambda value: cast(value, "int64"))
-    axis, last = node.axis(x.rank), node.get("select_last_index", 0)
+    axis, last = node.axis(x.rank, -1 if node.op == "Hardmax" else 0), node.get("select_last_index", 0)
     x = node.builder.cheap(x)
-    best = node.builder.exact(reduce(node, "max" if node.op == "ArgMax" else "min", x, [axis]))
+    best = node.builder.exact(reduce(node, "min" if node.op == "ArgMin" else "max", x, [axis]))
 
     def place(index: Index) -> Scalar:
         value = x.at(index)
@@ -152,12 +161,13 @@ def arg_extreme(node: Node) -> Tensor:
         return select(wins, position(index[axis]), position(expr(0) if last else x.shape[axis] - 1))
 
     found = reduce(node, "max" if last else "min", Tensor(x.shape, place), [axis])
+    if node.op == "Hardmax":
+        places = Tensor(x.shape, lambda index: position(index[axis]))
+        return combine(node, lambda place, best: cast(apply("eq", place, best), "float32"), places, found)
     return _kept(node, found.map(lambda value: cast(value, "int64")), [axis])
 
 
 def _normalized(node: Node, x: Tensor, axes: Sequence[int], *, centred: bool = True) -> Tensor:
-    if node.wants(1) or node.wants(2):
-        raise UnsupportedError("it gives its statistics too")
     share, epsilon = 1.0 / _count(x, axes), node.get("epsilon", 1e-5)
 
     def formula(x: Tensor, over: Reducer) -> Tensor:
@@ -169,11 +179,45 @@ def _normalized(node: Node, x: Tensor, axes: Sequence[int], *, centred: bool = T
 
 
 @lowers("LayerNormalization", "RMSNormalization")
-def layer_normalization(node: Node) -> Tensor:
-    x, bias = node[0], node.optional(2)
-    y = _normalized(node, x, range(node.axis(x.rank, -1), x.rank), centred=node.op == "LayerNormalization")
-    y = combine(node, Scalar.__mul__, y, node[1])
-    return y if bias is None else combine(node, Scalar.__add__, y, bias)
+def layer_normalization(node: Node) -> list[Tensor]:
+    x, bias, axes = node[0], node.optional(2), range(node.axis(node[0].rank, -1), node[0].rank)
+    y = combine(
+        node, Scalar.__mul__, _normalized(node, x, axes, centred=node.op == "LayerNormalization"), node[1]
+    )
+    y = y if bias is None else combine(node, Scalar.__add__, y, bias)
+    if not (node.wants(1) or node.wants(2)):
+        return [y]
+    mean, variance = _moments(node, x, axes)
+    return [y, mean, variance.map(lambda value: apply("rsqrt", value + node.get("epsilon", 1e-5)))]
+
+
+def _moments(node: Node, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance."""
+    mean = node.builder.exact(_mean(node, x, axes))
+    return mean, _mean(
+        node, combine(node, lambda value, mean: (value - mean) * (value - mean), x, mean), axes
+    )
+
+
+@lowers("MeanVarianceNormalization")
+def mean_variance_normalization(node: Node) -> Tensor:
+    x = node.builder.cheap(node[0])
+    moments = _moments(node, x, sorted(axis % x.rank for axis in node.get("axes", (0, 2, 3))))
+    return combine(
+        node, lambda value, mean, variance: (value - mean) / (apply("sqrt", variance) + 1e-9), x, *moments
+    )
+
+
+@lowers("LpNormalization")
+def lp_normalization(node: Node) -> Tensor:
+    def formula(x: Tensor, over: Reducer) -> Tensor:
+        if node.get("p", 2) == 1:
+            norm = over("add", x.map(lambda value: apply("abs", value)))
+        else:
+            norm = over("add", x.map(lambda value: value * value)).map(lambda total: apply("sqrt", total))
+        return combine(node, lambda value, norm: select(apply("eq", norm, 0), 0, value / norm), x, norm)
+
+    return _with_statistics(node, node[0], [node.axis(node[0].rank, -1)], formula)
 
 
 @lowers("InstanceNormalization", "GroupNormalization")

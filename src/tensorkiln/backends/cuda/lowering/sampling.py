@@ -103,6 +103,21 @@ def _finite(samples: Scalar) -> Scalar:
     return select(apply("lt", samples, float("inf")), samples, 0)
 
 
+@lowers("AffineGrid")
+def affine_grid(node: Node) -> Tensor:
+    matrices, sizes = node.builder.exact(node[0]), (node.sizes(1) or [])[2:]
+    rank, margin = len(sizes), 0.0 if node.get("align_corners", 0) else 0.5
+
+    def at(index: Index) -> Scalar:
+        total = matrices.at((index[0], index[-1], expr(rank)))
+        for axis, size in enumerate(sizes):
+            share = (real(index[1 + axis]) + margin) / apply("max", real(size - 1) + 2 * margin, 1)
+            total += matrices.at((index[0], index[-1], expr(rank - 1 - axis))) * (share * 2 - 1)
+        return total
+
+    return Tensor((matrices.shape[0], *sizes, expr(rank)), at)
+
+
 @lowers("GridSample")
 def grid_sample(node: Node) -> Tensor:
     x, grid = _floats(node), node.builder.exact(node[1])

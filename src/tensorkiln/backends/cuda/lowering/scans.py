@@ -46,7 +46,7 @@ def _in_chunks(x: Tensor) -> Tensor:
 
 
 def _sums_so_far(builder: Builder, chunked: Tensor) -> Scalar:
-    """At the position `chunked.axes`, the sum up to and with it. A step must take the last axis as its row."""
+    """At the position `chunked.axes`, the sum up to and with it. A step must have the last axis as a row."""
     zero, (*lead, chunk, _) = literal(0, chunked.dtype), exprs(chunked.axes)
     own = scalar_node("running", chunked.dtype, chunked.element, zero)
     shape = chunked.shape[:-1]

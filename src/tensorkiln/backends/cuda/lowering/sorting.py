@@ -61,7 +61,7 @@ def place_in(key: Scalar) -> Expr:
 
 
 def sort(builder: Builder, keys: Tensor, wanted: Expr) -> Tensor:
-    """The `wanted` largest keys along the last axis, in order. Each pass merges sorted runs into longer ones."""
+    """The `wanted` largest keys along the last axis, in order. Each pass merges sorted runs."""
     keys, length, run = builder.cheap(keys), keys.shape[-1], 1
     while highest(length) > _ONE_PASS if run == 1 else length.usual > run * _MERGED_AT_LAST:
         runs = _FIRST_RUN if run == 1 else _MERGED_AT_ONCE

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from tensorkiln.backends.cuda.kernels.routines import library
+from tensorkiln.backends.cuda.lowering.builder import Builder
 from tensorkiln.backends.cuda.lowering.known import elements_of
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
 from tensorkiln.backends.cuda.lowering.scans import compact, coordinates, places_of
 from tensorkiln.backends.cuda.lowering.sorting import key_of, last_key, sort
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, read
 from tensorkiln.backends.cuda.program.counts import capacity
-from tensorkiln.backends.cuda.program.index import Expr, Index, Var, clamp, expr, minimum
-from tensorkiln.backends.cuda.program.routine import Routine
+from tensorkiln.backends.cuda.program.index import Expr, Index, Var, clamp, expr, minimum, product
+from tensorkiln.backends.cuda.program.routine import Argument, Routine
 from tensorkiln.backends.cuda.program.scalar import (
     Scalar,
     apply,
@@ -22,7 +25,7 @@ from tensorkiln.backends.cuda.program.scalar import (
     position,
     within,
 )
-from tensorkiln.backends.cuda.program.storage import dense
+from tensorkiln.backends.cuda.program.storage import Stored, dense
 from tensorkiln.graph import attribute, integers, is_op, operand, subgraphs
 
 _ALL = 2**31 - 1
@@ -48,7 +51,7 @@ def non_max_suppression(node: Node) -> Tensor:
     inputs = (keys, lengths, boxes, Tensor((), lambda _: overlap), Tensor((), lambda _: most))
     row = Var("row", images * classes)
     sizes = (expr(row), expr(row) // classes, keys.shape[-1], count, room)
-    arguments = (*map(builder.dense, inputs), *outputs, *sizes)
+    arguments: tuple[Argument, ...] = (*map(builder.dense, inputs), *outputs, *sizes)
     builder.add(
         Routine(
             axes=(row,),
@@ -59,18 +62,21 @@ def non_max_suppression(node: Node) -> Tensor:
             warps=16 if row.extent.usual <= 128 else 4,
         )
     )
-    winners, totals = read(kept), read(outputs[2])
-    if row.extent == 1:
-        found, place = builder.count_in(outputs[2], room), lambda n: (expr(0), expr(0), n)
-    else:
-        filled = Tensor(kept.shape, lambda index: apply("lt", position(index[2]), totals.at(index[:2])))
-        found, place = places_of(builder, filled)
+    winners, (found, place) = read(kept), _filled_slots(builder, outputs[2], room)
 
     def at(index: Index) -> Scalar:
         slot = place(index[0])
         return coordinates((*slot[:2], as_position(winners.at(slot))), index[1])
 
     return Tensor((found, expr(3)), at)
+
+
+def _filled_slots(builder: Builder, totals: Stored, room: Expr) -> tuple[Expr, Callable[[Expr], Index]]:
+    """How many boxes were kept in all, and the image, the class and the slot of the n-th."""
+    if product(totals.shape) == 1:
+        return builder.count_in(totals, room), lambda n: (expr(0), expr(0), n)
+    filled = Tensor((*totals.shape, room), lambda at: apply("lt", position(at[2]), read(totals).at(at[:2])))
+    return places_of(builder, filled)
 
 
 def _setting(node: Node, slot: int) -> Scalar | None:
@@ -107,7 +113,7 @@ def _rows_read(value: ir.Value, outermost: ir.Node) -> int:
     """Exporters ask for every box and then slice off the first few, so the walk can end early."""
     uses = list(value.uses())
     if value.is_graph_output():
-        if uses or value.graph not in subgraphs(outermost) or value.graph is None:
+        if uses or value.graph is None or value.graph not in list(subgraphs(outermost)):
             return _ALL
         pairs = zip(value.graph.outputs, outermost.outputs, strict=True)
         return max(_rows_read(outer, outermost) for inner, outer in pairs if inner is value)

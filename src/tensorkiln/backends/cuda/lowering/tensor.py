@@ -39,7 +39,7 @@ class UnsupportedError(Exception):
 
 
 class UnsettledError(UnsupportedError):
-    """The node can run on the GPU in a later segment, once the host has read the counts in its inputs' shapes."""
+    """The node can run in a later segment, once the host has read the counts in its inputs' shapes."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
@@ -11,12 +12,14 @@ from tensorkiln.backends.cuda.lowering.dimensions import Dimensions, count_port
 from tensorkiln.backends.cuda.lowering.movement import sizes_tensor
 from tensorkiln.backends.cuda.lowering.node import RULES, Node, readers_of, type_name
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsettledError, UnsupportedError, read
+from tensorkiln.backends.cuda.lowering.users import call_kernel
 from tensorkiln.backends.cuda.program.counts import Count, capacity, counts_in, is_counted, settled
 from tensorkiln.backends.cuda.program.index import Expr, exprs, never_negative, product
 from tensorkiln.backends.cuda.program.scalar import Scalar, rebuild, rewrite
 from tensorkiln.backends.cuda.program.steps import Map, Program, Store
 from tensorkiln.backends.cuda.program.storage import Stored, constant, dense
 from tensorkiln.graph import subgraphs
+from tensorkiln.runtime.operators import find_operator
 
 _MOST_VALUES = 200
 _MOST_SPARE_ELEMENTS = 2**29
@@ -34,10 +37,13 @@ class Walker:
         free: dict[ir.Value, Tensor],
         half: set[ir.Node],
         stores_half: set[ir.Node],
+        *,
+        fuses_attention: bool,
     ) -> None:
         self._dimensions, self._free, self._half, self._stores_half = dimensions, free, half, stores_half
-        self._builder = Builder(dimensions.count_names)
+        self._builder = Builder(dimensions.count_names, fuses_attention=fuses_attention)
         self._tensors: dict[ir.Value, Tensor] = {}
+        self._computed: set[ir.Value] = set()
         self._unplaced: dict[ir.Value, list[str]] = {}  # layers that no step has computed yet
         self._counts: dict[Count, None] = {}  # those that a later segment may ask for
         self.nodes: list[ir.Node] = []
@@ -62,13 +68,14 @@ class Walker:
                 self._free[value] = _settled(tensor) if counts else tensor
         for step in program.steps[steps:]:
             prepares = isinstance(step, Map) and step is not program.steps[-1] and layers[:-1]
-            step.layers = layers[:-1] if prepares else layers[-1:] if step.macs != 0 else layers[:]
+            step.layers += layers[:-1] if prepares else layers[-1:] if step.macs != 0 else layers[:]
         self._unplaced.update(dict.fromkeys(results, [] if len(program.steps) > steps else layers))
         self.nodes.append(node)
 
     def _remember(self, value: ir.Value, tensor: Tensor) -> Tensor:
         if len(tensor.values) > _MOST_VALUES:
             tensor = self._builder.keep(tensor)
+        self._computed.add(value)
         self._tensors[value] = self._builder.cheap(tensor) if readers_of(value) > 1 else tensor
         return self._tensors[value]
 
@@ -97,6 +104,8 @@ class Walker:
     def _results(self, node: ir.Node, outermost: ir.Node) -> dict[ir.Value, Tensor]:
         """A node inside a branch has the precision of the `outermost` one."""
         rule = RULES.get(node.op_type) if node.domain in ("", "ai.onnx") else None
+        if (operator := find_operator(node.domain, node.op_type)) is not None:
+            rule = functools.partial(call_kernel, operator)
         if rule is None:
             raise UnsupportedError(f"{node.op_type} has no GPU kernel")
         used = [value for value in node.outputs if value.uses() or value.is_graph_output()]
@@ -104,7 +113,17 @@ class Walker:
             type_name(value.dtype)
         self._builder.floats = "float16" if outermost in self._stores_half else "float32"
         products = "float16" if outermost in self._half else "float32"
-        given = rule(Node(node, outermost, self._builder, products, self.tensor_of, self._outputs_of))
+        given = rule(
+            Node(
+                node,
+                outermost,
+                self._builder,
+                products,
+                self.tensor_of,
+                self._computed.__contains__,
+                self._outputs_of,
+            )
+        )
         results = dict(zip(node.outputs, [given] if isinstance(given, Tensor) else given, strict=False))
         if any(value not in results for value in used):
             raise UnsupportedError(f"the GPU kernel of {node.op_type} does not give all its outputs")
@@ -153,7 +172,7 @@ class Walker:
 
 
 def found_sizes(program: Program) -> list[Expr]:
-    """What the host reads after a run: the conditions on counts, and then the outputs' sizes that have counts."""
+    """What the host reads after a run: the conditions on counts, then the outputs' sizes that have counts."""
     sizes = [*program.conditions, *(size for stored in program.outputs for size in stored.shape)]
     return list(filter(is_counted, dict.fromkeys(sizes)))
 

@@ -199,7 +199,8 @@ def quantize(value: Scalar, grid: Grid) -> Scalar:
         level = np.rint(np.float32(value.number) / np.float32(grid.scale)) + grid.zero
         return literal(np.clip(level, -128, 127), "int8")
     if value.op == "within":
-        return within(value.index, *(quantize(arg, grid) for arg in value.args), seam=value.detail)
+        chosen, other = (quantize(arg, grid) for arg in value.args)
+        return within(value.index, chosen, other, value.detail)
     return node("quantize", "int8", value, detail=grid)
 
 
@@ -260,7 +261,7 @@ def rebuild(value: Scalar, args: list[Scalar], index: Index) -> Scalar:
         case "position":
             return position(index[0])
         case "within":
-            return within(index, *args, seam=value.detail)  # type: ignore[misc,arg-type]
+            return within(index, args[0], args[1], value.detail)
         case "cast":
             return cast(args[0], value.dtype)
         case "flip":
