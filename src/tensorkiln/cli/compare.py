@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -78,20 +79,38 @@ def _source(engine: Engine, model: str, weights: str | None) -> ir.Model:
     inputs, outputs = ([spec.name for spec in specs] for specs in (engine.inputs, engine.outputs))
     shapes = {spec.name: spec.range for spec in engine.inputs if spec.range}
     random = bool(engine.report.get("source", {}).get("random_weights"))
-    source = frontends.read_model(model, weights=weights, random_weights=random).model if not shapes else None
-    ends = source and [
-        [value.name for value in values] for values in (source.graph.inputs, source.graph.outputs)
-    ]
-    if source is None or ends != [inputs, outputs]:
+    read = functools.partial(frontends.read_model, model, weights=weights, random_weights=random)
+    hint = "Name the model that the engine was built from."
+    try:
+        source = read(shapes=shapes).model
+    except KilnError:  # it may be readable only between the engine's ends
+        source = None
+    if source is None or _ends(source) != (inputs, outputs):
         try:
-            cut = {"inputs": inputs, "outputs": outputs, "shapes": shapes}
-            source = frontends.read_model(model, weights=weights, random_weights=random, **cut).model
+            source = read(inputs=inputs, outputs=outputs, shapes=shapes).model
         except KilnError as error:
+            raise ModelError(error.message, hint=f"{error.hint} {hint}") from error
+    source = graph.clean(source)
+    for spec, value in zip(
+        (*engine.inputs, *engine.outputs), (*source.graph.inputs, *source.graph.outputs), strict=False
+    ):
+        if _differ(spec.shape, graph.dims(value)):
             raise ModelError(
-                f"{model} cannot be read with the engine's inputs and outputs. {error.message}",
-                hint="Name the model that the engine was built from.",
-            ) from error
-    return graph.clean(source)
+                f"{spec.name!r} is {spec.shape} in the engine and {graph.dims(value)} in {model}.", hint
+            )
+    return source
+
+
+def _ends(model: ir.Model) -> tuple[list[str | None], ...]:
+    given = [value.name for value in model.graph.inputs if value.const_value is None]
+    return given, [value.name for value in model.graph.outputs]
+
+
+def _differ(first: Sequence[object] | None, second: Sequence[object] | None) -> bool:
+    if first is None or second is None:
+        return False
+    fixed = (pair for pair in zip(first, second, strict=False) if all(isinstance(size, int) for size in pair))
+    return len(first) != len(second) or any(one != other for one, other in fixed)
 
 
 def _measure(
@@ -124,7 +143,7 @@ def _say(result: Mapping[str, Any], top: int) -> None:
         f"{result['engine']} ({result['precision']}, {result['device']}) on {result['samples']} samples"
     )
     layers = result["layers"][: top or None]
-    tables = {
+    tables: dict[tuple[str, ...], list[tuple[object, ...]]] = {
         ("output", "SNR, dB", "largest error", ""): [
             (
                 row["name"],

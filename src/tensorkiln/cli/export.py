@@ -94,4 +94,4 @@ def _model(data: EngineData, runtime: Runtime) -> bytes:
         raise WriteError(
             "The model's weights pass the 2 GiB that one ONNX file holds.", "Export --cache instead."
         )
-    return ir.to_proto(model).SerializeToString(deterministic=True)
+    return bytes(ir.to_proto(model).SerializeToString(deterministic=True))

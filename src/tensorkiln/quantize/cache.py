@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 
-from tensorkiln.engine.errors import CalibrationError
+from tensorkiln.engine.errors import CalibrationError, OptionError, did_you_mean
 from tensorkiln.graph.query import attribute, constant, names, operand, producer, scalar
 from tensorkiln.quantize.nodes import activations, moved_inputs, name, op, variables
 from tensorkiln.quantize.options import Range
@@ -70,6 +70,16 @@ def match(graph: ir.Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:
         if entries := [ranges[one] for one in spellings(value) if one in ranges]:
             found[name(value)] = entries[0]
     return found
+
+
+def require_tensors(graph: ir.Graph, wanted: Iterable[str]) -> None:
+    """Refuses ranges of which none names a tensor. Some may name none, since cleaning folds tensors away."""
+    known = [one for value in activations(graph) for one in spellings(value)]
+    if (given := list(wanted)) and not set(given) & set(known):
+        raise OptionError(
+            f"ranges names {given[0]!r}, and the model has no such tensor.",
+            hint=did_you_mean(given[0], known),
+        )
 
 
 def source_names(graph: ir.Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:

@@ -205,8 +205,8 @@ def _spread_over(samples: Sequence[Sample], count: int) -> list[Sample]:
 def _mismatch(entry: Mapping[str, Any]) -> str:
     (low, high), (least, most) = entry["range"], entry["seen"]
     ranges = f"Input {entry['name']!r} was calibrated on {low:.4g} to {high:.4g}, and this data spans {least:.4g} to {most:.4g}"
-    if entry["outside"] > _OUTSIDE:
-        return f"{ranges}: {entry['outside']:.1%} of its values lie outside. Check that both are preprocessed alike."
+    hint = "Check that both are preprocessed alike."
+    outside = f"{entry['outside']:.1%} of its values lie outside"
     if most - least < _UNUSED * (high - low):
-        return f"{ranges}, a small part of that. Check that both are preprocessed alike."
-    return ""
+        return f"{ranges}, a small part of that; {outside}. {hint}"
+    return f"{ranges}: {outside}. {hint}" if entry["outside"] > _OUTSIDE else ""

@@ -142,7 +142,7 @@ def _shift_following_bias(editor: Editor, matmul: ir.Node, shift: Array) -> None
     """A MatMul has no bias of its own, so it is corrected only where an Add of a constant follows."""
     product = matmul.outputs[0]
     if shift.any() and len(product.uses()) == 1 and not product.is_graph_output():
-        add, slot = product.uses()[0]
+        add, slot = next(iter(product.uses()))
         if op(add) == "Add" and add.graph is matmul.graph:
             bias = required(add, 1 - slot)
             if (array := constant(bias)) is not None:

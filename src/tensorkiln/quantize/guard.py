@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -21,6 +21,7 @@ _SEARCH_WORK = 3e12  # multiply-accumulates that ranking may spend; counted, not
 _WORK_PER_WEIGHT = 2000  # making an engine costs about as much as this many for each weight
 _PROBE_SAMPLES = 8
 _WORTH_MOVING = 0.85  # of the noise before
+_WITHIN_REACH = 1.75  # times an aim
 _NEGLIGIBLE = 0.005  # of the noise that is left
 _RESTORING_WORK = 1e12
 _RESTORING_TRIES = 8
@@ -84,19 +85,23 @@ class Guard:
             return frozenset()
         return self._fewest([unit for unit, _ in self._ranking], frozenset(), good)
 
-    def approach(self, moved: Layers, allowance: float, to_reach: float) -> Layers:
-        """Adds to `moved` for the sake of the aims: up to `allowance` of the work in float to come nearer to
-        them, and up to `to_reach` if that meets them."""
-        if self.verdict(moved).on_aim:
-            return moved
-        for share in sorted({allowance, to_reach}):
-            units = self._affordable(moved, share)
-            self.refine(moved.union(*units))
-            if self.verdict(moved.union(*units)).on_aim:
+    def approach(self, moved: Layers, allowances: Sequence[float]) -> Layers:
+        """Adds to `moved` for the sake of the aims, while the share of the work in float stays within an allowance.
+
+        Each allowance after the first is spent only if the one before brought the aims within reach.
+        """
+        best = moved
+        for allowance in allowances if not self.verdict(moved).on_aim else ():
+            units = self._affordable(moved, allowance)
+            self.refine(tried := moved.union(*units))
+            verdict = self.verdict(tried)
+            if verdict.on_aim:
                 return self._fewest(units, moved, lambda layers: self.verdict(layers).on_aim)
-        nearer = moved.union(*self._affordable(moved, allowance))
-        better = self.verdict(nearer).noise < _WORTH_MOVING * self.verdict(moved).noise
-        return nearer if better and self.verdict(nearer).within_limits else moved
+            if verdict.within_limits and verdict.noise < _WORTH_MOVING * self.verdict(best).noise:
+                best = tried
+            if verdict.distance > _WITHIN_REACH:
+                break
+        return best
 
     def _measure(self, model: ir.Model) -> Verdict:
         assert self.judge is not None

@@ -39,6 +39,7 @@ class Budget:
 
 _BACKSTOP = Budget("relative error", 0.3, 0.4)  # beside a better measure, which flat outputs could fool
 _CONFIDENCE = Budget("confidence lost", 0.04, 0.04)
+_PEAK = Budget("peak lost", 0.15, 0.15)  # a rare high value, such as the logit of the one object in sight
 _BUDGETS = {
     "values": Budget("relative error", 0.05, 0.1),
     "boxes": Budget("relative error", 0.1, 0.2),
@@ -72,6 +73,11 @@ class Verdict:
         return all(finding.value <= finding.budget.aim for finding in self.findings)
 
     @property
+    def distance(self) -> float:
+        """The worst measure, as a multiple of its aim."""
+        return max((finding.value / max(finding.budget.aim, 1e-30) for finding in self.findings), default=0.0)
+
+    @property
     def within_limits(self) -> bool:
         return all(finding.value <= finding.budget.limit for finding in self.findings)
 
@@ -79,7 +85,7 @@ class Verdict:
         """With the user's budget, if there is one, in place of ours for each part's own measure."""
         if max_drop is None:
             return self
-        own = (finding for finding in self.findings if finding.budget not in (_BACKSTOP, _CONFIDENCE))
+        own = (finding for finding in self.findings if finding.budget not in (_BACKSTOP, _CONFIDENCE, _PEAK))
         return Verdict(
             [dataclasses.replace(f, budget=Budget(f.budget.measure, max_drop, max_drop)) for f in own]
         )
@@ -180,6 +186,7 @@ class _Tally:
         self.signal = self.error = self.peak = self.worst = 0.0
         self.own, self.own_count, self.count = 0.0, 0, 0
         self.lost, self.confident = 0.0, 0
+        self.top, self.bottom = (-math.inf, 0.0), math.inf  # the highest value with its error, and the lowest
 
     def add(self, truth: Array, result: Array) -> None:
         if truth.shape != result.shape:
@@ -195,7 +202,9 @@ class _Tally:
         self.count += truth.size
         self.peak = max(self.peak, float(np.abs(truth).max()))
         self.worst = max(self.worst, float(np.abs(difference).max()))
-        if self.part.kind == "scores":
+        self.top = max(self.top, (float(truth.max()), float(difference.flat[truth.argmax()])))
+        self.bottom = min(self.bottom, float(truth.min()))
+        if self.part.chances:
             self.lost -= float(difference[truth > _CONFIDENT].sum())
             self.confident += int((truth > _CONFIDENT).sum())
         if self.part.kind in _OWN_MEASURES:
@@ -219,9 +228,12 @@ class _Tally:
         yield Finding(self.part.label, budget, value, snr, noise)
         if kind == "classes":
             yield Finding(self.part.label, _BACKSTOP, relative, snr, 0.0)
+        if not self.part.chances and self.top[0] > self.bottom:
+            lost = max(-self.top[1] / (self.top[0] - self.bottom), 0.0)
+            yield Finding(self.part.label, _PEAK, lost, snr, (lost / _PEAK.aim) ** 4)
         if self.confident:
             lost = max(self.lost / self.confident, 0.0)
-            yield Finding(self.part.label, _CONFIDENCE, lost, snr, (lost / _CONFIDENCE.aim) ** 2)
+            yield Finding(self.part.label, _CONFIDENCE, lost, snr, (lost / _CONFIDENCE.aim) ** 4)
 
 
 def _class_drift(truth: Array, result: Array, axis: int) -> Array:

@@ -10,9 +10,19 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensorkiln.engine.errors import OptionError, did_you_mean
-from tensorkiln.graph.query import ELEMENTWISE, WEIGHTED, constant, macs
+from tensorkiln.graph.query import ELEMENTWISE, WEIGHTED, constant, macs, names
 from tensorkiln.quantize.layers import WeightedLayer
-from tensorkiln.quantize.nodes import PRECISION, RESHAPES, Editor, activations, name, op, pin_fp32, variables
+from tensorkiln.quantize.nodes import (
+    PRECISION,
+    RESHAPES,
+    Editor,
+    activations,
+    name,
+    node_names,
+    op,
+    pin_fp32,
+    variables,
+)
 from tensorkiln.quantize.options import Compile, Feeds
 
 _SMALL_SHARE = 0.01
@@ -48,13 +58,12 @@ class Network:
 def pin_layers(model: ir.Model, patterns: Sequence[str]) -> None:
     """Marks as FP32 the nodes that `keep_float` names, by their own name or that of a result."""
     nodes = list(model.graph.all_nodes())
+    spellings = {
+        node: [*node_names(node), *(one for v in node.outputs for one in names(v))] for node in nodes
+    }
     for pattern in patterns:
-        exact = [node for node in nodes if pattern in (node.name, *map(name, node.outputs))]
-        found = exact or [
-            node
-            for node in nodes
-            if any(fnmatch.fnmatchcase(name(x), pattern) for x in (node, *node.outputs))
-        ]
+        exact = [node for node in nodes if pattern in spellings[node]]
+        found = exact or [node for node in nodes if fnmatch.filter(spellings[node], pattern)]
         if not found:
             raise OptionError(
                 f"keep_float names {pattern!r}, and the model has no such layer.",

@@ -35,6 +35,11 @@ def name(item: ir.Value | ir.Node) -> str:
     return item.name or ""
 
 
+def node_names(node: ir.Node) -> list[str]:
+    """Its own, and those of its results."""
+    return [name(node), *map(name, node.outputs)]
+
+
 def required(node: ir.Node, slot: int) -> ir.Value:
     value = node.inputs[slot]
     assert value is not None, f"{node.name} lacks input {slot}"
@@ -98,7 +103,7 @@ class Editor:
         self.graph = graph
         graphs = [graph, *graph.subgraphs()]
         self._taken = {name(v) for g in graphs for v in (*g.inputs, *g.initializers.values())}
-        self._taken.update(name(item) for g in graphs for node in g for item in (node, *node.outputs))
+        self._taken.update(one for g in graphs for node in g for one in node_names(node))
 
     def fresh(self, wanted: str) -> str:
         chosen, count = wanted, 1
@@ -109,8 +114,8 @@ class Editor:
         return chosen
 
     def constant(self, wanted: str, array: Array) -> ir.Value:
-        tensor = ir.tensor(np.asarray(array, order="C"), name=self.fresh(wanted))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        tensor = ir.Tensor(np.asarray(array, order="C"), name=self.fresh(wanted))
+        value = ir.val(tensor.name, tensor.dtype, array.shape, const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -40,6 +40,7 @@ class Part:
     axis: int = 0
     start: int | None = None
     stop: int | None = None
+    chances: bool = False  # whether its values are probabilities
 
     @property
     def label(self) -> str:
@@ -111,15 +112,15 @@ def find_parts(
             chances = (
                 key in values and _is_squashed(values[key]) and _in_unit_range([piece.of(a) for a in arrays])
             )
-            whole = piece.start is None
+            kind: Kind = "scores" if chances else "boxes" if task == "detection" else "values"
+            axis, whole = piece.axis, piece.start is None
             if whole and task == "classification" and example.ndim > 1 and max(example.shape[1:]) > 1:
-                parts.append(Part(key, "classes", 1 + int(np.argmax(example.shape[1:]))))
+                kind, axis = "classes", 1 + int(np.argmax(example.shape[1:]))
             elif whole and task == "segmentation" and example.ndim > 2:
-                parts.append(Part(key, "labels", _class_axis(example, next(iter(feeds.values())))))
-            else:
-                plain: Kind = "boxes" if task == "detection" else "values"
-                kind: Kind = "image" if task == "image-to-image" else "scores" if chances else plain
-                parts.append(Part(key, kind, piece.axis, piece.start, piece.stop))
+                kind, axis = "labels", _class_axis(example, next(iter(feeds.values())))
+            elif task == "image-to-image":
+                kind = "image"
+            parts.append(Part(key, kind, axis, piece.start, piece.stop, chances))
     return parts
 
 

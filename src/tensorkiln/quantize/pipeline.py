@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.engine.errors import AccuracyError, CalibrationError, OptionError
@@ -32,9 +33,9 @@ from tensorkiln.quantize.tables import format_cache
 
 _FEW_SAMPLES = 10
 _METRIC_DROP = 0.01  # of FP32's score, when the user gives a metric and no max_drop
-# The share of the work that may be in float for the sake of an aim: to come nearer to it, and to reach it.
-_ALLOWANCES = {"detection": (0.24, 0.45)}
-_USUAL_ALLOWANCE = (0.095, 0.095)
+# The share of the work that may be in float for the sake of an aim. Scores need more than most.
+_ALLOWANCES = {"detection": (0.24, 0.49)}
+_USUAL_ALLOWANCE = (0.095,)
 _MOVED = "the accuracy guard moved it to float"
 
 
@@ -44,6 +45,7 @@ def apply_precision(
     """Leaves `model` unchanged."""
     model = model.clone()
     pin_layers(model, options.keep_float)
+    cache.require_tensors(model.graph, options.ranges)
     quantized = is_quantized(model)
     has_ranges = options.calibration is not None or options.cache is not None or bool(options.ranges)
     precision = options.precision or ("int8" if has_ranges or quantized else "fp32")
@@ -106,7 +108,7 @@ class _Job:
             count = f"{len(samples.all)} sample{'s' * (len(samples.all) > 1)}"
             _warn(f"Calibrating on only {count}. Other inputs may be clipped; a hundred or more is best.")
         calibration, judge = calibrator.from_data(samples) if samples.all else (calibrator.from_table(), None)
-        layers = frozenset(network.candidates) - calibration.unranged.keys()
+        layers = frozenset(network.candidates).difference(calibration.unranged)
 
         def make(integers: Layers) -> ir.Model:
             reasons = (
@@ -156,8 +158,11 @@ class _Job:
 
         def checked(model: ir.Model) -> float:
             assert metric is not None
-            score = metric(model)
-            return -math.inf if math.isnan(score) else score
+            score: Any = metric(model)
+            if isinstance(score, str) or not hasattr(score, "__float__") or np.size(score) != 1:
+                raise OptionError(f"The metric returned a {type(score).__name__}.", hint="Return one number.")
+            number = float(score.item() if hasattr(score, "item") else score)
+            return -math.inf if math.isnan(number) else number
 
         return None if metric is None else checked
 
@@ -194,7 +199,7 @@ class _Job:
                 raise _missed(f"at best, the {min(tried, key=lambda verdict: verdict.noise).describe()}")
             if not met:
                 raise _missed(f"even in float, the {guard.verdict(moved).describe()}")
-            moved = guard.approach(moved, *_ALLOWANCES.get(judge.task, _USUAL_ALLOWANCE))
+            moved = guard.approach(moved, _ALLOWANCES.get(judge.task, _USUAL_ALLOWANCE))
             guard.refine(moved)
         elif max_drop is not None:
             raise OptionError(

@@ -116,7 +116,7 @@ def _unfuse(editor: Editor, node: ir.Node) -> None:
         scale is None or scale.dtype != np.float32 for scale in scales
     ):
         return
-    if operand(node, output + 1) is None or (kind == "MatMul" and np.size(scales[0]) > 1):
+    if operand(node, output + 1) is None or (kind == "MatMul" and np.asarray(scales[0]).size > 1):
         return
     inputs = []
     for start in starts:

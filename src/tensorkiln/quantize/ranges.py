@@ -50,13 +50,13 @@ def entropy(histogram: Histogram, low: float, high: float) -> Range:
     """Clips magnitudes, in 2048 bins, where 128 levels lose the least information (Kullback-Leibler)."""
     peak, half = max(high, -low), len(histogram.counts) // 2
     magnitudes = histogram.counts[half:] + histogram.counts[half - 1 :: -1]
+    if np.count_nonzero(magnitudes) <= 2 * _LEVELS:  # so few values need no clipping
+        return low, high
     below = np.concatenate([[0], np.cumsum(magnitudes)])
     cuts = np.interp(np.linspace(0, peak, _ENTROPY_BINS + 1), histogram.edges[half:], below)
     cuts[-1] = below[-1]
     counts = np.diff(cuts)
     counts[0] = min(counts[0], counts[1])  # a spike at zero is exact at any scale, and must not decide it
-    if np.count_nonzero(counts) <= 2 * _LEVELS:
-        return low, high
     kept = _LEVELS + int(_divergences(counts).argmin())
     limit = peak * kept / _ENTROPY_BINS
     return max(low, -limit), min(high, limit)

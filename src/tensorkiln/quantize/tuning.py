@@ -8,6 +8,7 @@ kind matters at the model's output is not known here, so a `Recipe` weighs them 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from tensorkiln.quantize.rounding import LayerInputs
 from tensorkiln.quantize.statistics import Peaks, Statistics
 
 _HEADROOMS = np.array([1, 0.5, 0.6, 0.7, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.75, 2])
+_SKEWS = (1, 3, 9)  # the weight of a peak below zero. After SiLU, few levels need lie there
 _SMALLEST_FACTOR = 1 / 256
 _WORTH_SCALING = 0.9  # of the error without factors
 _TINY = 1e-30
@@ -112,18 +114,18 @@ class Tuner:
     ) -> tuple[Array, dict[str, Range]]:
         channels = {key: ids.reshape(-1) for key, ids in family.channels.items() if key in statistics.peaks}
         readers = [reader for key in channels for reader in self._readers.get(key, ())]
-        tops, gains = np.zeros((2, len(family.origins))), np.zeros(len(family.origins))
+        tops, gains = np.zeros((2, 2, len(family.origins))), np.zeros(len(family.origins))
         for key, ids in channels.items():
-            by_rank = statistics.peaks[key].tops.max(axis=0)
-            for rank in (0, 1):
-                np.maximum.at(tops[rank], ids, by_rank[min(rank, len(by_rank) - 1)])
+            found = statistics.peaks[key].tops
+            for side, rank in np.ndindex(2, 2):
+                np.maximum.at(tops[side, rank], ids, found[side, min(rank, found.shape[1] - 1)])
         for reader in readers:
             ids = channels[reader.data]
             np.add.at(gains, np.broadcast_to(ids, reader.gains.shape), reader.gains)
         roots = [key for key in channels if key not in self._placement.moved_from]
 
-        def error(strength: float | None) -> float:
-            first, second = _factors(tops, family.origins, strength)
+        def error(choice: Array) -> float:
+            first, second = choice
             total = recipe.weights * sum(
                 reader.weight_error(first[channels[reader.data]]) for reader in readers
             )
@@ -132,9 +134,14 @@ class Tuner:
                 total += _best_range(statistics.peaks[key], first[ids], second[ids], gains[ids], recipe)[0]
             return total * (_WORTH_SCALING if (first == 1).all() else 1)
 
-        usable = readers and statistics.samples > 1 and not statistics.grids.keys() & channels.keys()
-        strength = min(recipe.strengths, key=error) if usable and recipe.strengths else None
-        first, second = _factors(tops, family.origins, strength)
+        choices = [np.ones_like(tops[0])]
+        if readers and tops.any() and statistics.samples > 1 and not any(map(statistics.grids.get, channels)):
+            skews = _SKEWS if 0 < tops[1].max() < tops[0].max() / 2 else _SKEWS[:1]
+            choices += [
+                _factors(np.maximum(tops[0], skew * tops[1]), family.origins, strength)
+                for skew, strength in itertools.product(skews, recipe.strengths)
+            ]
+        first, second = min(choices, key=error) if len(choices) > 1 else choices[0]
         ranges = {
             key: _best_range(statistics.peaks[key], first[ids], second[ids], gains[ids] + _TINY, recipe)[1]
             for key, ids in channels.items()
@@ -147,14 +154,12 @@ class Tuner:
         return first.astype(np.float32), ranges
 
 
-def _factors(tops: Array, origins: Array, strength: float | None) -> Array:
+def _factors(tops: Array, origins: Array, strength: float) -> Array:
     """Factors from the channels' largest peaks, and from their second largest, as if that sample were unseen.
 
     Even at strength 0, the layers that feed one Concat are brought to the same range. A quiet channel
     may only be resting, so it is not taken for much smaller than its neighbours.
     """
-    if strength is None or not tops.any():
-        return np.ones_like(tops)
     sizes = np.ones_like(tops)
     for origin in np.unique(origins):
         block = tops[:, origins == origin]

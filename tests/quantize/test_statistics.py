@@ -1,0 +1,122 @@
+"""Statistics merge exactly, and the rules find the ranges that their definitions give."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from tensorkiln.quantize import ranges
+from tensorkiln.quantize.layers import WeightedLayer
+from tensorkiln.quantize.plan import Grid
+from tensorkiln.quantize.rounding import LayerInputs, round_weights
+from tensorkiln.quantize.statistics import Histogram, Moments, Peaks
+from tests.support.graphs import noise, run_plainly
+from tests.support.quantization import Net, pictures
+
+
+def histogram(*arrays):
+    found = Histogram()
+    for array in arrays:
+        found.add(np.float32(array), float(np.abs(np.float32(array)).max()))
+    return found
+
+
+def test_histograms_are_the_same_in_any_order_and_when_merged():
+    parts = [np.zeros(5), noise(500) * 1e-3, noise(600), np.maximum(noise(700), 0) * 300, noise(50) * 1e-20]
+    whole, merged = histogram(np.concatenate(parts)), histogram(*parts[:2])
+    merged.merge(histogram(*parts[2:]))
+    for other in (histogram(*parts), histogram(*parts[::-1]), merged):
+        assert (other.exponent, other.zeros) == (whole.exponent, whole.zeros)
+        np.testing.assert_array_equal(other.counts, whole.counts)
+    assert whole.counts.sum() + whole.zeros == sum(map(len, parts))
+
+
+def test_peaks_and_moments_merge():
+    data = noise(20, 3, 5)
+    peaks = Peaks.of(data[:7], (1, 3, 1), 7)
+    peaks.merge(Peaks.of(data[7:], (1, 3, 1), 13))
+    np.testing.assert_array_equal(peaks.tops[0], np.sort(data.max(2), axis=0)[:-9:-1])
+    patches = noise(2, 6, 900) + np.linspace(100, 101, 900, dtype=np.float32)
+    first, second = (Moments.around(part, True) for part in np.split(patches, 2, axis=2))
+    first.add(patches[..., :450])
+    second.add(patches[..., 450:])
+    first.merge(second)
+    np.testing.assert_allclose(first.covariance()[1, 0], np.cov(patches[1], bias=True), atol=1e-4)
+
+
+def test_percentile_clips_one_value_in_a_hundred_thousand():
+    values = np.concatenate([np.linspace(-1, 2, 1_000_000), [-50] * 3, [90] * 5])
+    assert ranges.percentile(histogram(values), -50, 90) == pytest.approx((-1, 2), abs=0.01)
+
+
+def test_least_squared_error_is_least():
+    values = np.random.default_rng(0).laplace(size=400_000)
+
+    def error(low, high):
+        step = (high - low) / 255
+        return np.square(np.rint(np.clip(values, low, high) / step) * step - values).mean()
+
+    chosen = ranges.least_squared_error(histogram(values), values.min(), values.max())
+    assert error(*chosen) <= 1.02 * min(error(-end, end) for end in np.linspace(5, 14, 10))
+    assert chosen[1] < values.max()
+
+
+def test_divergences_equal_the_plain_search():
+    counts = np.histogram(np.abs(noise(50_000)), 2048)[0].astype(float)
+    for kept in (1024, 1500, 2048):
+        clipped = np.append(counts[: kept - 1], counts[kept - 1 :].sum())
+        merged = np.zeros(kept)
+        for level in np.split(np.arange(kept), kept * np.arange(1, 128) // 128):
+            merged[level] = counts[level].sum() / max(np.count_nonzero(counts[level]), 1)
+        p, q = clipped / clipped.sum(), merged / counts[:kept].sum()
+        plain = (p * np.log(np.maximum(p, 1e-12) / np.maximum(q, 1e-12))).sum()
+        assert ranges._divergences(counts)[kept - 128] == pytest.approx(plain, abs=1e-8)
+
+
+def test_entropy_clips_outliers_and_leaves_bounded_data_alone():
+    values = np.append(noise(200_000), 40)
+    assert 3 < ranges.entropy(histogram(values), values.min(), 40)[1] < 6
+    for bounded in (np.linspace(0, 1, 100_000), np.arange(100_000) % 256 / 255, np.arange(1000) % 2):
+        assert ranges.entropy(histogram(bounded), 0, 1) == pytest.approx((0, 1), abs=0.01)
+
+
+@pytest.mark.parametrize("span", [(0, 6), (-0.28, 9), (-1, 1), (-7, 0), (2, 3)])
+def test_a_grid_covers_its_range_and_wastes_little(span):
+    low, high = Grid.covering(*span).span
+    assert low <= min(span[0], 0) + 1e-9 and high >= span[1] - 1e-9
+    assert high - low < 1.01 * (max(span[1], 0) - min(span[0], 0))
+
+
+LAYERS = [
+    ("Conv", (6, 2, 3, 2), {"group": 2, "strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 2, 1]}),
+    ("Conv", (5, 4, 4, 4), {"auto_pad": "SAME_LOWER", "strides": [2, 2]}),
+    ("ConvTranspose", (4, 3, 3, 3), {"strides": [2, 2], "pads": [1, 1, 0, 1]}),
+]
+
+
+def single_layer(op, shape, attributes):
+    net = Net("n", 4, 9, 9)
+    proto = net.model(y=net.op(op, net.x, noise(*shape), **attributes))
+    return proto, WeightedLayer.of(ir.from_proto(proto).graph[0])
+
+
+@pytest.mark.parametrize(("op", "shape", "attributes"), LAYERS)
+def test_patches_times_the_matrix_are_the_layer(op, shape, attributes):
+    proto, layer = single_layer(op, shape, attributes)
+    data = noise(2, 4, 9, 9)
+    expected = run_plainly(proto, {"x": data})[0].swapaxes(0, 1)
+    found = layer.matrix() @ layer.patches(data, 10**6, np.random.default_rng(0))
+    np.testing.assert_allclose(found.reshape(expected.shape), expected, atol=1e-4)
+
+
+def test_compensated_rounding_and_the_bias_shift_each_lower_the_error():
+    layer = single_layer("Conv", (16, 4, 5, 5), {})[1]
+    patches = layer.patches(pictures(200, 4, 9, 9), 10**6, np.random.default_rng(0))
+    moments = Moments.around(patches, True)
+    moments.add(patches)
+
+    def error(inputs):
+        rounded = round_weights(layer, np.ones(1), np.zeros(1), inputs)
+        weights = rounded.integers.reshape(16, -1) * rounded.steps[:, None]
+        return np.square((weights - layer.matrix()[0]) @ patches[0] + rounded.shift[:, None]).mean()
+
+    assert error(None) > 3 * error(LayerInputs(moments.mean)) > 12 * error(LayerInputs.of(moments))
