@@ -141,6 +141,16 @@ def test_a_difference_behind_a_threshold_is_only_a_warning(monkeypatch):
     assert engine.report["check"]["status"] == "inconclusive"
 
 
+def test_a_source_in_half_precision_is_not_held_to_fp32():
+    text = """(float[64] x) => (y) {
+        half = Cast<to = 10>(x)
+        a = Add(half, big)
+        b = Sub(a, big)
+        y = Cast<to = 1>(b)
+    }"""
+    assert tk.build(model_from(text, big=np.float16(30)), device="cpu").report["check"]["status"] == "passed"
+
+
 def test_a_model_that_draws_random_numbers_is_not_compared():
     engine = tk.build(model_from("(float[9] x) => (y) { y = RandomNormalLike(x) }"), device="cpu")
     assert engine.report["check"] == {"status": "skipped", "reason": "The model draws random numbers."}

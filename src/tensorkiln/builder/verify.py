@@ -19,7 +19,7 @@ from tensorkiln.engine.errors import BuildError, InputError, ModelError, OutOfMe
 from tensorkiln.engine.memory import require_host_memory
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.weights import Array, TensorStore
-from tensorkiln.graph import operands, subgraphs
+from tensorkiln.graph import attribute, operands, subgraphs
 from tensorkiln.runtime.cpu import CpuProgram
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.inputs import example_feeds
@@ -59,11 +59,7 @@ def check_against_source(
         return {"status": "skipped", "reason": f"The source model did not run on an example. {error.message}"}
 
     errors = _errors(_run(engine, feeds), expected)
-    rounding = engine.precision
-    if rounding == "fp32" and any(
-        value.dtype == ir.DataType.FLOAT16 for node in portable.graph for value in node.outputs
-    ):
-        rounding = "fp16"
+    rounding = "fp16" if engine.precision == "fp32" and _computes_in_half(source) else engine.precision
     suspects = [name for name, error in errors.items() if error > _FLOOR[rounding]]
     if suspects:
         explained = _explained(engine, reference, portable, feeds, expected, rounding)
@@ -97,6 +93,13 @@ def _small_batches(engine: Engine) -> dict[str, tuple[int, ...]]:
     """The tuned shapes, with a batch that the CPU runs quickly."""
     spans = {spec.name: spec.range for spec in engine.inputs if spec.range}
     return {name: (max(span.min[0], min(span.opt[0], 2)), *span.opt[1:]) for name, span in spans.items()}
+
+
+def _computes_in_half(source: ir.Model) -> bool:
+    """Such a source rounds more than the engine does, since cleaning widens it to FP32."""
+    types = {value.dtype for node in source.graph.all_nodes() for value in operands(node)}
+    casts = {attribute(node, "to") for node in source.graph.all_nodes() if node.op_type == "Cast"}
+    return not (types | casts).isdisjoint([ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
 
 
 def _drops_at_random(node: ir.Node) -> bool:
