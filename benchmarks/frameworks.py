@@ -3,7 +3,8 @@
     TENSORKILN_DATA=DIR python -m benchmarks.frameworks [NAME...] [--precision fp16 int8] [--device cuda]
 
 Networks without trained weights get seeded ones. The error is the largest, over the outputs, of
-|engine - reference| / |reference|. For a detector it is the share of the reference's detections that are missed.
+|engine - reference| / |reference|. For a detector it is the share of the reference's detections that
+are missed.
 """
 
 import argparse
@@ -83,22 +84,45 @@ def _missed(found, wanted):
             else [np.abs(mask - wanted["masks"][row]).mean() for mask in found["masks"][near]]
         )
         hits += near.any() and min(masks) < 0.01 * wanted.get("masks", np.ones(row + 1))[row].mean() + 1e-9
-    print(f"  {len(found['boxes'])} detections, and {len(wanted['boxes'])} in PyTorch")
+    scores = wanted["scores"]
+    print(
+        f"  {len(found['boxes'])} detections; PyTorch has {len(scores)}, at {scores[-1]:.2f} to {scores[0]:.2f}"
+    )
     return 1 - hits / len(wanted["boxes"])
 
 
-def detector(data, folder, kind, size):
-    """The whole of torchvision's module, with its own resizing, NMS and pasting of masks."""
+def _settle(module, x):
+    """Rescale each layer, the first time that it runs, so that its outputs spread as a trained one's do."""
     import torch
 
-    from benchmarks.speed import networks
+    spreads = {"bbox_reg": 0.2, "bbox_pred": 0.2, "cls_score": 3.0}
+    unsettled = {
+        layer: name
+        for name, layer in module.named_modules()
+        if "Conv" in type(layer).__name__ or isinstance(layer, torch.nn.Linear)
+    }
+
+    def rescale(layer, inputs, output):
+        if (name := unsettled.pop(layer, None)) is not None:
+            layer.weight *= spreads.get(name.rpartition(".")[2], 1.0) / output.std()
+            return layer.forward(*inputs)
+        return None
+
+    hooks = [layer.register_forward_hook(rescale) for layer in unsettled if hasattr(layer, "weight")]
+    with torch.no_grad():
+        module(torch.from_numpy(x))
+    for hook in hooks:
+        hook.remove()
+
+
+def detector(data, folder, name, size):
+    """The whole of torchvision's module, with its own resizing, NMS and pasting of masks."""
+    import torch
+    from torchvision.models import get_model
 
     torch.manual_seed(0)
-    with torch.no_grad():
-        module = getattr(networks, kind)().detector
-        if kind == "RetinaNetHeads":
-            module.head.classification_head.cls_logits.bias += 1
-    module.transform.min_size, module.transform.max_size = (min(size),), max(size)
+    module = get_model(name, weights_backbone=None, min_size=min(size), max_size=max(size)).eval()
+    _settle(module, planes(stretched(files(data / "coco/calib")[0], *size)) / 255)
     reference = _eager(module, lambda found: {name: tensor.numpy() for name, tensor in found[0].items()})
     return Case(module, size, reference, _missed)
 
@@ -113,8 +137,8 @@ def trained(data, folder, kind, name, size):
 CASES = {
     "yolov4-csp": yolov4_csp,
     **{f"fcn8s-{classes}": partial(fcn8s, classes=classes) for classes in (21, 20, 6)},
-    "retinanet": partial(detector, kind="RetinaNetHeads", size=(640, 640)),
-    "mask-rcnn": partial(detector, kind="MaskRcnn", size=(960, 576)),
+    "retinanet": partial(detector, name="retinanet_resnet50_fpn", size=(640, 640)),
+    "mask-rcnn": partial(detector, name="maskrcnn_resnet50_fpn", size=(960, 576)),
     "vit": partial(
         trained, kind="ViTForImageClassification", name="google/vit-base-patch16-224", size=(224, 224)
     ),

@@ -11,14 +11,20 @@ from tests.support.graphs import noise, relative_error
 
 
 def source(*shape):
-    return f'layer {{ name: "data" type: "Input" top: "data" input_param {{ shape {{ {" ".join(f"dim: {size}" for size in shape)} }} }} }}\n'
+    return (
+        f'layer {{ name: "data" type: "Input" top: '
+        f'"data" input_param {{ shape {{ {" ".join(f"dim: {size}" for size in shape)} }} }} }}\n'
+    )
 
 
 def layer(kind, bottoms, tops, options="", name=None):
     ends = [
         f'{side}: "{blob}"' for side, blobs in (("bottom", bottoms), ("top", tops)) for blob in blobs.split()
     ]
-    return f'layer {{\n  name: "{name or tops.split()[0]}"\n  type: "{kind}"\n  {" ".join(ends)}\n  {options}\n}}\n'
+    return (
+        f'layer {{\n  name: "{name or tops.split()[0]}"\n  type: "{kind}"\n  {" ".join(ends)}\n  '
+        f"{options}\n}}\n"
+    )
 
 
 def conv(bottom, top, filters, options="kernel_size: 3 pad: 1", kind="Convolution"):
@@ -45,15 +51,30 @@ def against_opencv(folder, text, x):
 
 TWO = conv("data", "a", 4) + conv("data", "b", 4)
 CASES = [
-    conv("data", "y", 6, "kernel_h: 3 kernel_w: 1 pad_h: 2 pad_w: 0 stride_h: 2 stride_w: 1 group: 2 bias_term: false"),
+    conv(
+        "data",
+        "y",
+        6,
+        "kernel_h: 3 kernel_w: 1 pad_h: 2 pad_w: 0 stride_h: 2 stride_w: 1 group: 2 bias_term: false",
+    ),
     conv("data", "y", 2, "kernel_size: 3 dilation: 2"),
     conv("data", "y", 6, "kernel_size: 4 stride: 2 pad: 1 group: 2", "Deconvolution"),
-    conv("data", "a", 4, "kernel_size: 4 stride: 2", "Deconvolution") + layer("Crop", "a data", "y", "crop_param { axis: 2 offset: 3 offset: 1 }"),
-    *(pool(f"pool: {kind} kernel_size: {size} stride: {stride} pad: {pad}") for kind in ("MAX", "AVE") for size, stride, pad in ((3, 2, 0), (3, 2, 1), (2, 2, 1), (4, 3, 1))),
+    conv("data", "a", 4, "kernel_size: 4 stride: 2", "Deconvolution")
+    + layer("Crop", "a data", "y", "crop_param { axis: 2 offset: 3 offset: 1 }"),
+    *(
+        pool(f"pool: {kind} kernel_size: {size} stride: {stride} pad: {pad}")
+        for kind in ("MAX", "AVE")
+        for size, stride, pad in ((3, 2, 0), (3, 2, 1), (2, 2, 1), (4, 3, 1))
+    ),
     pool("pool: AVE global_pooling: true"),
     pool("kernel_size: 3 stride: 2 ceil_mode: false"),
-    conv("data", "y", 4) + layer("BatchNorm", "y", "y", name="bn") + layer("Scale", "y", "y", "scale_param { bias_term: true }", "scale") + layer("PReLU", "y", "y", name="act"),
-    layer("InnerProduct", "data", "a", "inner_product_param { num_output: 5 }") + layer("Dropout", "a", "a", name="drop") + layer("Softmax", "a", "y"),
+    conv("data", "y", 4)
+    + layer("BatchNorm", "y", "y", name="bn")
+    + layer("Scale", "y", "y", "scale_param { bias_term: true }", "scale")
+    + layer("PReLU", "y", "y", name="act"),
+    layer("InnerProduct", "data", "a", "inner_product_param { num_output: 5 }")
+    + layer("Dropout", "a", "a", name="drop")
+    + layer("Softmax", "a", "y"),
     layer("InnerProduct", "data", "y", "inner_product_param { num_output: 5 axis: 2 }"),
     layer("LRN", "data", "y", "lrn_param { local_size: 3 alpha: 0.5 }"),
     layer("LRN", "data", "y", "lrn_param { local_size: 3 alpha: 0.5 norm_region: WITHIN_CHANNEL }"),
@@ -66,13 +87,15 @@ CASES = [
     TWO + layer("Eltwise", "a b", "y", "eltwise_param { coeff: 2 coeff: -1 }"),
     TWO + layer("Eltwise", "a b data", "y", "eltwise_param { operation: MAX }"),
     TWO + layer("Concat", "a b", "y", "concat_param { axis: 2 }"),
-    layer("InnerProduct", "data", "gate", "inner_product_param { num_output: 4 }") + layer("Scale", "data gate", "y", "scale_param { axis: 0 }"),
+    layer("InnerProduct", "data", "gate", "inner_product_param { num_output: 4 }")
+    + layer("Scale", "data gate", "y", "scale_param { axis: 0 }"),
     layer("Slice", "data", "a b", "slice_param { slice_point: 1 }") + layer("Concat", "b a", "y"),
-    layer("Permute", "data", "a", "permute_param { order: 0 order: 2 order: 3 order: 1 }") + layer("Reshape", "a", "y", "reshape_param { shape { dim: 0 dim: -1 dim: 2 } }"),
+    layer("Permute", "data", "a", "permute_param { order: 0 order: 2 order: 3 order: 1 }")
+    + layer("Reshape", "a", "y", "reshape_param { shape { dim: 0 dim: -1 dim: 2 } }"),
     layer("Reshape", "data", "y", "reshape_param { shape { dim: 2 dim: 2 } axis: 1 num_axes: 1 }"),
     layer("ShuffleChannel", "data", "y", "shuffle_channel_param { group: 2 }"),
     layer("Interp", "data", "y", "interp_param { height: 15 width: 12 }"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.heavy
@@ -91,16 +114,23 @@ def ssd(code="CENTER_SIZE"):
             + layer("Flatten", f"{name}1", name)
         )
 
-    priors = "min_size: 6 max_size: 12 aspect_ratio: 2 flip: true clip: false variance: 0.1 variance: 0.1 variance: 0.2 variance: 0.2 offset: 0.5"
-    final = f"""num_classes: 3 share_location: true background_label_id: 0 nms_param {{ nms_threshold: 0.45 top_k: 30 }}
+    priors = (
+        "min_size: 6 max_size: 12 aspect_ratio: 2 flip: true clip: false variance: 0.1 variance: "
+        "0.1 variance: 0.2 variance: 0.2 offset: 0.5"
+    )
+    final = f"""num_classes: 3 share_location: true background_label_id: 0 nms_param {{ nms_threshold:
+        0.45 top_k: 30 }}
         code_type: {code} keep_top_k: 50 confidence_threshold: 0.6"""
     return (
-        conv("data", "map", 4, "kernel_size: 4 stride: 4") + rows("loc", 16) + rows("conf", 12)
+        conv("data", "map", 4, "kernel_size: 4 stride: 4")
+        + rows("loc", 16)
+        + rows("conf", 12)
         + layer("Reshape", "conf", "each", "reshape_param { shape { dim: 0 dim: -1 dim: 3 } }")
-        + layer("Softmax", "each", "soft", "softmax_param { axis: 2 }") + layer("Flatten", "soft", "scores")
+        + layer("Softmax", "each", "soft", "softmax_param { axis: 2 }")
+        + layer("Flatten", "soft", "scores")
         + layer("PriorBox", "map data", "priors", f"prior_box_param {{ {priors} }}")
         + layer("DetectionOutput", "loc scores priors", "y", f"detection_output_param {{ {final} }}")
-    )  # fmt: skip
+    )
 
 
 @pytest.mark.heavy
@@ -132,19 +162,41 @@ def test_each_picture_of_a_batch_has_its_own_detections(tmp_path):
         (pool("pool: AVE kernel_size: 2 stride: 2"), {}, [3, 4.5, 7.5, 9]),
         (pool("pool: AVE kernel_size: 2 stride: 2 pad: 1"), {}, [0.25, 1.25, 2.75, 7]),
         (pool("pool: AVE kernel_size: 3 stride: 3 pad: 1"), {}, [12 / 9, 9 / 6, 15 / 6, 9 / 4]),
-        (pool("kernel_size: 2 stride: 2", tops="a mask") + layer("Upsample", "a mask", "y", "upsample_param { upsample_h: 3 upsample_w: 3 }"), {}, [0, 0, 0, 0, 5, 6, 0, 8, 9]),
-        (pool("kernel_size: 2 stride: 2", tops="a mask") + layer("Upsample", "a mask", "y", "upsample_param { pad_out_h: true pad_out_w: true }"), {}, [0, 0, 0, 0, 5, 6, 0, 8, 9]),
+        (
+            pool("kernel_size: 2 stride: 2", tops="a mask")
+            + layer("Upsample", "a mask", "y", "upsample_param { upsample_h: 3 upsample_w: 3 }"),
+            {},
+            [0, 0, 0, 0, 5, 6, 0, 8, 9],
+        ),
+        (
+            pool("kernel_size: 2 stride: 2", tops="a mask")
+            + layer("Upsample", "a mask", "y", "upsample_param { pad_out_h: true pad_out_w: true }"),
+            {},
+            [0, 0, 0, 0, 5, 6, 0, 8, 9],
+        ),
         (layer("BN", "data", "y", "bn_param { bn_mode: INFERENCE }"), {"y": [[2], [-1]]}, range(1, 18, 2)),
-        (layer("BatchNorm", "data", "y", "batch_norm_param { eps: 0 }"), {"y": [[10], [2.5], [10]]}, range(0, 18, 2)),
+        (
+            layer("BatchNorm", "data", "y", "batch_norm_param { eps: 0 }"),
+            {"y": [[10], [2.5], [10]]},
+            range(0, 18, 2),
+        ),
         (layer("ArgMax", "data", "y", "argmax_param { top_k: 2 out_max_val: true }"), {}, [8, 7, 9, 8]),
         (layer("ArgMax", "data", "y", "argmax_param { axis: 2 }"), {}, [2, 2, 2]),
-        (layer("Reduction", "data", "y", "reduction_param { axis: 3 operation: MEAN coeff: 2 }"), {}, [4, 10, 16]),
+        (
+            layer("Reduction", "data", "y", "reduction_param { axis: 3 operation: MEAN coeff: 2 }"),
+            {},
+            [4, 10, 16],
+        ),
         (layer("Bias", "data", "y", "bias_param { axis: 2 }"), {"y": [[0, -3, -6]]}, [1, 2, 3] * 3),
         (layer("Threshold", "data", "y", "threshold_param { threshold: 7 }"), {}, [0] * 7 + [1] * 2),
         (layer("SPP", "data", "y", "spp_param { pyramid_height: 2 }"), {}, [9, 1, 3, 7, 9]),
-        (layer("Dropout", "data", "y", "dropout_param { dropout_ratio: 0.75 scale_train: false }"), {}, np.arange(1, 10) / 4),
+        (
+            layer("Dropout", "data", "y", "dropout_param { dropout_ratio: 0.75 scale_train: false }"),
+            {},
+            np.arange(1, 10) / 4,
+        ),
     ],
-)  # fmt: skip
+)
 def test_values(tmp_path, text, weights, expected):
     y = build(tmp_path, source(1, 1, 3, 3) + text, weights).run(
         np.arange(1, 10, dtype=np.float32).reshape(1, 1, 3, 3)
@@ -152,19 +204,32 @@ def test_values(tmp_path, text, weights, expected):
     np.testing.assert_allclose(y.ravel(), list(expected), rtol=1e-6)
 
 
+def test_a_bilinear_filter_needs_no_weights(tmp_path):
+    text = conv(
+        "data", "y", 1, 'kernel_size: 4 stride: 2 pad: 1 weight_filler { type: "bilinear" }', "Deconvolution"
+    )
+    y = build(tmp_path, source(1, 1, 2, 2) + text).run(np.float32([[[[0, 4], [0, 4]]]]))["y"]
+    assert y[0, 0, 1].tolist() == [0, 1, 3, 3]
+
+
 def test_the_old_form_with_its_padded_blobs(tmp_path):
     text = """input: "data" input_dim: 10 input_dim: 2 input_dim: 1 input_dim: 1
-        layers { name: "fc" type: INNER_PRODUCT bottom: "data" top: "fc" blobs_lr: 1 inner_product_param { num_output: 3 } }
+        layers { name: "fc" type: INNER_PRODUCT bottom: "data" top: "fc" blobs_lr:
+            1 inner_product_param { num_output: 3 } }
         layers { name: "relu" type: RELU bottom: "fc" top: "fc" }"""
     engine = build(tmp_path, text, {"fc": [[[1, 2], [3, 4], [-5, -6]], [1, 0, 0]]}, old=True)
     assert engine.run(np.float32([1, 10]).reshape(1, 2, 1, 1))["fc"].tolist() == [[22, 43, 0]]
 
 
 SEGMENTER = (
-    source(1, 3, 12, 12) + conv("data", "conv", 4) + layer("ReLU", "conv", "conv", name="relu") + pool("kernel_size: 3 stride: 2", "conv", "pool")
-    + conv("pool", "up", 4, "kernel_size: 4 stride: 2", "Deconvolution") + layer("Crop", "up conv", "cut", "crop_param { offset: 1 }")
+    source(1, 3, 12, 12)
+    + conv("data", "conv", 4)
+    + layer("ReLU", "conv", "conv", name="relu")
+    + pool("kernel_size: 3 stride: 2", "conv", "pool")
+    + conv("pool", "up", 4, "kernel_size: 4 stride: 2", "Deconvolution")
+    + layer("Crop", "up conv", "cut", "crop_param { offset: 1 }")
     + layer("Eltwise", "cut conv", "y")
-)  # fmt: skip
+)
 
 
 @pytest.fixture(scope="module")
@@ -259,15 +324,27 @@ def test_unknown_layers_are_listed_and_can_be_cut_off_or_registered(tmp_path):
     ("text", "weights", "message"),
     [
         (conv("data", "y", 2), {}, "line 2, layer 'y': the caffemodel has no weights"),
-        (conv("data", "y", 2), {"y": [noise(3, 1, 3, 3)]}, "needs weights of shape [2, 1, 3, 3], and the caffemodel has [3, 1, 3, 3]"),
-        (conv("data", "y", 1, "kernel_size: 1 bias_term: false"), {"y": [[1], [1]]}, "takes 1 blob(s), and the caffemodel has 2"),
+        (
+            conv("data", "y", 2),
+            {"y": [noise(3, 1, 3, 3)]},
+            "needs weights of shape [2, 1, 3, 3], and the caffemodel has [3, 1, 3, 3]",
+        ),
+        (
+            conv("data", "y", 1, "kernel_size: 1 bias_term: false"),
+            {"y": [[1], [1]]},
+            "takes 1 blob(s), and the caffemodel has 2",
+        ),
         (pool("kernel_size: 2 strid: 2"), {}, "the option 'strid' is not supported.\nDid you mean 'stride'"),
         (pool("kernel_size: two"), {}, "kernel_size is 'two', which is not a number"),
         (pool("kernel_size: 9"), {}, "layer 'y'"),
-        (pool("kernel_size: 2", "date"), {}, "no earlier layer gives its bottom 'date'.\nDid you mean 'data'"),
+        (
+            pool("kernel_size: 2", "date"),
+            {},
+            "no earlier layer gives its bottom 'date'.\nDid you mean 'data'",
+        ),
         (pool("kernel_size: 2")[:-2], {}, "expected a field's name or }, but found the end of the file"),
     ],
-)  # fmt: skip
+)
 def test_a_faulty_model_is_refused_with_the_place(tmp_path, text, weights, message):
     with pytest.raises(tk.ModelError, match=re.escape(message)):
         build(tmp_path, source(1, 1, 3, 3) + text, weights)

@@ -46,18 +46,45 @@ def only(outputs):
 
 
 NETWORKS = {
-    "v2": conv(8) + section("maxpool", size=2, stride=2) + conv(8) + section("maxpool", size=2, stride=2) + section("route", layers=-2)
-    + section("reorg", stride=2) + section("route", layers="-1,-3") + conv(14, 1, "linear", 0)
+    "v2": conv(8)
+    + section("maxpool", size=2, stride=2)
+    + conv(8)
+    + section("maxpool", size=2, stride=2)
+    + section("route", layers=-2)
+    + section("reorg", stride=2)
+    + section("route", layers="-1,-3")
+    + conv(14, 1, "linear", 0)
     + section("region", anchors="1.3,1.7, 3.1,4.0", classes=2, num=2, coords=4, softmax=1, thresh=0),
-    "v3": conv(8) + conv(8, stride=2) + conv(4, 1) + conv(8) + section("shortcut", from_=-3, activation="linear")
-    + section("maxpool", size=2, stride=1) + head(thresh=0) + section("route", layers=-3) + section("upsample", stride=2)
-    + section("route", layers="-1, 0") + head(thresh=0),
-    "v4": conv(8, activation="mish") + section("route", layers=-1, groups=2, group_id=1) + conv(8, groups=2) + section("maxpool", size=5, stride=1)
-    + section("route", layers="-1,-2,0") + section("dropout", probability=0.2) + head(scale_x_y=1.2, thresh=0),
-    "v7": conv(8, activation="swish") + conv(8, 1, "logistic") + section("sam", from_=-2) + section("avgpool") + conv(8, 1, "logistic", 0)
-    + section("scale_channels", from_=-3) + head("logistic", scale_x_y=2, new_coords=1, thresh=0),
-    "classifier": conv(8, activation="relu") + section("maxpool", size=3, stride=2) + section("connected", output=5, activation="linear") + section("softmax"),
-}  # fmt: skip
+    "v3": conv(8)
+    + conv(8, stride=2)
+    + conv(4, 1)
+    + conv(8)
+    + section("shortcut", from_=-3, activation="linear")
+    + section("maxpool", size=2, stride=1)
+    + head(thresh=0)
+    + section("route", layers=-3)
+    + section("upsample", stride=2)
+    + section("route", layers="-1, 0")
+    + head(thresh=0),
+    "v4": conv(8, activation="mish")
+    + section("route", layers=-1, groups=2, group_id=1)
+    + conv(8, groups=2)
+    + section("maxpool", size=5, stride=1)
+    + section("route", layers="-1,-2,0")
+    + section("dropout", probability=0.2)
+    + head(scale_x_y=1.2, thresh=0),
+    "v7": conv(8, activation="swish")
+    + conv(8, 1, "logistic")
+    + section("sam", from_=-2)
+    + section("avgpool")
+    + conv(8, 1, "logistic", 0)
+    + section("scale_channels", from_=-3)
+    + head("logistic", scale_x_y=2, new_coords=1, thresh=0),
+    "classifier": conv(8, activation="relu")
+    + section("maxpool", size=3, stride=2)
+    + section("connected", output=5, activation="linear")
+    + section("softmax"),
+}
 
 
 def opencv_outputs(cfg, x):
@@ -118,15 +145,45 @@ COUNTING = np.arange(8, dtype=np.float32).reshape(1, 2, 2, 2)
         (section("maxpool", maxpool_depth=1), [], [4, 5, 6, 7]),
         (section("reorg3d", stride=2), [], [0, 4, 1, 5, 2, 6, 3, 7]),
         (section("upsample", stride=-2, scale=0.5), [], [3, 11]),
-        (SAME + section("route", layers=0, groups=2, group_id=1) + SAME + section("route", layers=0) + section("shortcut", from_=1), [], [4, 6, 8, 10, 4, 5, 6, 7]),
+        (
+            SAME
+            + section("route", layers=0, groups=2, group_id=1)
+            + SAME
+            + section("route", layers=0)
+            + section("shortcut", from_=1),
+            [],
+            [4, 6, 8, 10, 4, 5, 6, 7],
+        ),
         (SAME + section("maxpool", size=2, stride=2) + section("shortcut", from_=0), [], [3, 11]),
-        (section("maxpool", size=1, stride=1) + section("avgpool") + section("route", layers=0) + section("shortcut", from_=1), [], [1.5, 1, 2, 3, 9.5, 5, 6, 7]),
-        (SAME + section("shortcut", from_=0, weights_type="per_channel"), [1, 2, 3, 4], [0, 4, 8, 12, 24, 30, 36, 42]),
-        (SAME + section("implicit_add", filters=2) + section("route", layers=0) + section("shift_channels", from_=1), [1, -4], [1, 2, 3, 4, 0, 1, 2, 3]),
-        (conv(2, 1, "linear", 0) + conv(2, 1, "linear", 0, share_index=0), [1, 0, 2, 0, 0, 1], [3, 7, 11, 15, 4, 5, 6, 7]),
+        (
+            section("maxpool", size=1, stride=1)
+            + section("avgpool")
+            + section("route", layers=0)
+            + section("shortcut", from_=1),
+            [],
+            [1.5, 1, 2, 3, 9.5, 5, 6, 7],
+        ),
+        (
+            SAME + section("shortcut", from_=0, weights_type="per_channel"),
+            [1, 2, 3, 4],
+            [0, 4, 8, 12, 24, 30, 36, 42],
+        ),
+        (
+            SAME
+            + section("implicit_add", filters=2)
+            + section("route", layers=0)
+            + section("shift_channels", from_=1),
+            [1, -4],
+            [1, 2, 3, 4, 0, 1, 2, 3],
+        ),
+        (
+            conv(2, 1, "linear", 0) + conv(2, 1, "linear", 0, share_index=0),
+            [1, 0, 2, 0, 0, 1],
+            [3, 7, 11, 15, 4, 5, 6, 7],
+        ),
         (section("crop", crop_height=1, crop_width=1), [], [-1, 7]),
     ],
-)  # fmt: skip
+)
 def test_rarer_layers(tmp_path, layers, weights, expected):
     np.testing.assert_allclose(
         only(build(tmp_path, net(2, 2, 2) + layers, weights).run(COUNTING)).ravel(), expected, atol=1e-6
@@ -192,17 +249,23 @@ def test_random_weights_are_seeded_reported_and_keep_a_deep_network_alive(tmp_pa
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (net() + section("lstm") + conv(4, xnor=1), "[lstm]: '001_lstm'\n  [convolutional] with xnor=1: '002_convolutional'"),
+        (
+            net() + section("lstm") + conv(4, xnor=1),
+            "[lstm]: '001_lstm'\n  [convolutional] with xnor=1: '002_convolutional'",
+        ),
         (net() + conv(4, activation="leeky"), "Did you mean 'leaky'"),
         (net() + conv("four"), "at line 7: filters=four is not a number"),
         (net() + conv(4) + section("route", layers=5), "refers to layer 5, but only 1 come before it"),
-        (net() + conv(4) + section("yolo", anchors="1,2", classes=2), "need 7 channels, but the layer before it has 4"),
+        (
+            net() + conv(4) + section("yolo", anchors="1,2", classes=2),
+            "need 7 channels, but the layer before it has 4",
+        ),
         (net() + conv(4) + conv(4, stride=2) + section("route", layers="0,1"), "strides divide"),
         (net() + conv(4, groups=2), "groups=2 does not divide"),
         (net() + "filters 4\n", "line 7: 'filters 4' is neither"),
         (section("net", width=8) + conv(4), "channels is missing"),
     ],
-)  # fmt: skip
+)
 def test_a_faulty_cfg_is_refused_with_the_place(tmp_path, text, message):
     (tmp_path / "net.cfg").write_text(text)
     with pytest.raises(tk.ModelError, match=re.escape(message)):

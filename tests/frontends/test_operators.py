@@ -61,7 +61,10 @@ def check(outputs, boxes, scores, empty_label, **rule):
             np.testing.assert_allclose(outputs[name][picture], wanted, atol=1e-5)
 
 
-EFFICIENT = 'mine.EfficientNMS_TRT<score_threshold = 0.3, iou_threshold = 0.4, max_output_boxes = 12, plugin_version = "1"{}>'
+EFFICIENT = (
+    "mine.EfficientNMS_TRT<score_threshold = 0.3, iou_threshold = 0.4, max_output_boxes = 12, "
+    'plugin_version = "1"{}>'
+)
 
 
 @pytest.mark.parametrize("kinds", [1, 3])
@@ -105,7 +108,8 @@ def test_efficient_nms_includes_its_thresholds():
 @pytest.mark.parametrize(("kinds", "normalized"), [(1, 1), (3, 0)])
 def test_batched_nms(name, shape, kinds, normalized):
     boxes, scores = scene(kinds)
-    fields = f"""shareLocation = {int(kinds == 1)}, backgroundLabelId = 0, numClasses = 3, topK = 6, keepTopK = 12,
+    fields = f"""shareLocation = {int(kinds == 1)}, backgroundLabelId = 0, numClasses = 3, topK = 6,
+        keepTopK = 12,
         scoreThreshold = 0.3, iouThreshold = 0.4, isNormalized = {normalized}, clipBoxes = 0"""
     outputs = run_plugin(f"{name}<{fields}>", {"boxes": boxes, "scores": scores}, opset=11)
     assert outputs["count"].shape == shape

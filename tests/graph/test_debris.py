@@ -81,7 +81,8 @@ def test_sizes_for_a_resize_become_scales():
 
 
 LOOP = """(float[2] x, int64 given) => (float[m] y, float[t, 2] rows) {{
-    y, rows = Loop({count}, go, x) <body = turn (int64 i, bool on, float[m] state) => (bool more, float[m] new, float[2] row) {{
+    y, rows = Loop({count}, go, x) <body = turn (int64 i, bool on, float[m] state) => (bool more,
+        float[m] new, float[2] row) {{
         more = Less(i, {last})
         row = Add(x, one)
         new = {update}
@@ -152,7 +153,8 @@ def test_stale_shapes_in_the_file_are_not_believed():
 
 def test_placeholders_for_sizes_do_not_tie_sizes_together():
     model = model_from(
-        "(float[n, n, n] x, float[n] other) => (float[a, b, c] y, float[n] z) { y = Relu(x)  z = Relu(other) }"
+        "(float[n, n, n] x, float[n] other) => (float[a, b, c] y, float[n] z) { y = Relu(x)  "
+        "z = Relu(other) }"
     )
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "?"
     assert [dims(value) for value in clean(read_model(model).model).graph.inputs] == [
@@ -185,3 +187,16 @@ def test_the_work_grows_in_step_with_the_layers(monkeypatch):
         return len(visits)
 
     assert visits_for(300) == 10 * visits_for(30)
+
+
+@pytest.mark.parametrize(
+    ("last", "message"), [("Relu", "more than 1,000,000 nodes"), ("local.F0", "without end")]
+)
+def test_functions_cannot_multiply_without_bound(last, message):
+    header = '<domain: "local", opset_import: ["" : 18, "local" : 1]>'
+    callees = [*(f"local.F{index}" for index in range(1, 30)), last]
+    bodies = [f"{header} F{index} (v) => (r) {{ s = {f}(v)  r = {f}(s) }}" for index, f in enumerate(callees)]
+    main = '<ir_version: 10, opset_import: ["" : 18, "local" : 1]>'
+    main += "main (float[1] x) => (float[1] y) { y = local.F0(x) }"
+    with pytest.raises(tk.ModelError, match=message):
+        tk.build(onnx.parser.parse_model(" ".join([main, *bodies])))

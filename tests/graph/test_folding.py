@@ -42,7 +42,10 @@ def test_batch_norm_and_channel_arithmetic_fold_into_the_layer(layer, weight):
     "layer", ["MatMul(x, w)", "Gemm<alpha = 2.0, beta = 0.5>(x, w, c)", "Gemm<transB = 1>(x, w, g)"]
 )
 def test_fully_connected_layers_have_one_form(layer):
-    text = f"(float[n, 4] x) => (float[n, 4] y) {{ a = {layer}  b = Add(a, t)  y = BatchNormalization(b, g, t, m, v) }}"
+    text = (
+        f"(float[n, 4] x) => (float[n, 4] y) {{ a = {layer}  b = Add(a, t)  "
+        f"y = BatchNormalization(b, g, t, m, v) }}"
+    )
     (gemm,) = cleaned(model_from(text, w=noise(4, 4), c=noise(1, 4), **NORM), tolerance=1e-4).graph
     assert {name: attribute(gemm, name) for name in gemm.attributes} == {"transB": 1}
     assert constant(gemm.inputs[2]).shape == (4,)
@@ -106,7 +109,10 @@ def test_a_quantized_layer_of_one_axis_builds_at_any_length(layer, length):
     ],
 )
 def test_a_pad_joins_a_layer_that_would_fill_in_the_same(before, pads, fill, layer, folds):
-    text = f"(float[1, 2, 6, 7] x) => (float[1, 2, h, k] y) {{ a = {before}(x)  p = Pad(a, pads, fill)  y = {layer} }}"
+    text = (
+        f"(float[1, 2, 6, 7] x) => (float[1, 2, h, k] y) {{ a = {before}(x)  p = Pad(a, pads, fill)  "
+        f"y = {layer} }}"
+    )
     model = cleaned(model_from(text, pads=pads, fill=np.float32(fill), w=noise(2, 2, 3, 3)))
     assert ("Pad" not in operators(model)) == folds
 
@@ -134,7 +140,8 @@ def test_padding_becomes_explicit_where_sizes_allow(layer, side):
 
 def test_a_models_own_quantization_stays_as_written():
     text = """(float[1, 4, 3, 3] x) => (float[1, 4, 3, 3] y) {
-        q = QuantizeLinear(w, scale, zero)  d = DequantizeLinear(q, scale, zero)  a = Conv(x, d)  y = Mul(a, s)
+        q = QuantizeLinear(w, scale, zero)  d = DequantizeLinear(q, scale, zero)  a = Conv(x, d)
+            y = Mul(a, s)
     }"""
     model = model_from(text, w=noise(4, 4, 1, 1), scale=np.float32(0.1), zero=np.int8(0), s=noise(4, 1, 1))
     assert operators(cleaned(model)) == ["QuantizeLinear", "DequantizeLinear", "Conv", "Mul"]

@@ -10,6 +10,8 @@ from tests.support import conformance
 from tests.support.graphs import cleaned, noise, operators
 from tests.support.samples import model_from
 
+TENSORFLOWS = 'coordinate_transformation_mode = "tf_half_pixel_for_nn"'
+
 
 @pytest.mark.parametrize(
     ("opset", "body", "rank"),
@@ -23,6 +25,7 @@ from tests.support.samples import model_from
         (10, "y = Resize(x, mixed)", 4),
         (10, 'y = Resize<mode = "linear">(x, mixed)', 4),
         (11, "y = Resize(x, nothing, nothing, sizes)", 4),
+        (11, f'y = Resize<{TENSORFLOWS}, nearest_mode = "floor">(x, nothing, mixed)', 4),
         (7, "y = Clip<min = -0.5>(x)", 4),
         (7, "y = Pad<pads = [0, 0, 1, 0, 0, 0, 2, 1], value = 1.5>(x)", 4),
         (9, "y = Slice<starts = [1, -3], ends = [100, -1], axes = [1, 3]>(x)", 4),
@@ -84,7 +87,10 @@ def test_resize_conventions(mode, expected, arguments):
 
 
 def test_a_new_opset_comes_down_as_far_as_its_nodes_allow():
-    text = "(float[n, 2, 3, 4] x) => (float[n, 2, 3, 4] y) {{ a = Attention(x, x, x)  b = RMSNormalization(a, scale)  y = {} }}"
+    text = (
+        "(float[n, 2, 3, 4] x) => (float[n, 2, 3, 4] y) {{ a = Attention(x, x, x)  "
+        "b = RMSNormalization(a, scale)  y = {} }}"
+    )
     model = cleaned(model_from(text.format("Relu(b)"), 24, scale=noise(4)))
     assert model.opset_imports == {"": 21}
     assert "Softmax" in operators(model)

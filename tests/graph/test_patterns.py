@@ -24,7 +24,8 @@ DEVIATION = "v = ReduceMean(q, last)  e = Add(v, eps)  s = Sqrt(e)"
         (f"{ERF}  d = Mul(c, half)  y = Mul(x, d)", "Gelu"),
         (f"{ERF}  d = Mul(x, c)  y = Mul(d, tenth)", "Div Erf Add Mul Mul"),
         (
-            "p = Pow(x, three)  q = Mul(cubic, p)  r = Add(x, q)  s = Mul(slope, r)  t = Tanh(s)  u = Add(one, t)  h = Mul(half, x)  y = Mul(h, u)",
+            "p = Pow(x, three)  q = Mul(cubic, p)  r = Add(x, q)  s = Mul(slope, r)  t = Tanh(s)  "
+            "u = Add(one, t)  h = Mul(half, x)  y = Mul(h, u)",
             "Gelu",
         ),
         ("a = Add(x, three)  b = Clip(a, zero, six)  c = Mul(x, b)  y = Div(c, six)", "HardSwish"),
@@ -42,7 +43,8 @@ DEVIATION = "v = ReduceMean(q, last)  e = Add(v, eps)  s = Sqrt(e)"
             "LayerNormalization",
         ),
         (
-            f"{CENTRED}  q = Mul(d, d)  {DEVIATION}  r = Reciprocal(s)  k = Mul(r, gamma)  a = Mul(x, k)  b = Mul(m, k)  c = Sub(beta, b)  y = Add(a, c)",
+            f"{CENTRED}  q = Mul(d, d)  {DEVIATION}  r = Reciprocal(s)  k = Mul(r, gamma)  a = Mul(x, "
+            f"k)  b = Mul(m, k)  c = Sub(beta, b)  y = Add(a, c)",
             "LayerNormalization",
         ),
         (
@@ -67,7 +69,10 @@ def test_spelled_out_functions_are_recognised_and_their_lookalikes_are_not(body,
     ],
 )
 def test_pixel_shuffles(split, order, joined, expected):
-    text = f"(float[n, 12, 4, 6] x) => (float[n, c, h, w] y) {{ a = Reshape(x, split)  b = Transpose<perm = {order}>(a)  y = Reshape(b, joined) }}"
+    text = (
+        f"(float[n, 12, 4, 6] x) => (float[n, c, h, w] y) {{ a = Reshape(x, split)  "
+        f"b = Transpose<perm = {order}>(a)  y = Reshape(b, joined) }}"
+    )
     assert operators(cleaned(model_from(text, split=split, joined=joined))) == expected.split()
 
 
@@ -75,16 +80,19 @@ def test_pixel_shuffles(split, order, joined, expected):
     ("body", "expected"),
     [
         (
-            "a = Unsqueeze(x, two)  b = Tile(a, rows)  c = Reshape(b, tall)  d = Unsqueeze(c, three)  e = Tile(d, columns)",
+            "a = Unsqueeze(x, two)  b = Tile(a, rows)  c = Reshape(b, tall)  d = Unsqueeze(c, three)  "
+            "e = Tile(d, columns)",
             "Resize",
         ),
         ("a = Unsqueeze(x, both)  e = Mul(a, ones)", "Resize"),
         (
-            "a = Unsqueeze(x, three)  b = Concat<axis = 3>(a, a, a)  c = Unsqueeze(b, two)  e = Concat<axis = 2>(c, c)",
+            "a = Unsqueeze(x, three)  b = Concat<axis = 3>(a, a, a)  c = Unsqueeze(b, two)  "
+            "e = Concat<axis = 2>(c, c)",
             "Resize",
         ),
         (
-            "a = Unsqueeze(x, three)  b = Concat<axis = 3>(a, a)  c = Unsqueeze(b, two)  e = Concat<axis = 2>(c, c, c)",
+            "a = Unsqueeze(x, three)  b = Concat<axis = 3>(a, a)  c = Unsqueeze(b, two)  "
+            "e = Concat<axis = 2>(c, c, c)",
             None,
         ),
     ],

@@ -53,7 +53,10 @@ def _rounding(arrays):
 
 
 def _verdict(run, case):
-    """Some cases ask for more digits, near zero, than their type's arithmetic has. Missing only those is "inexact"."""
+    """Some cases ask for more digits, near zero, than their type's arithmetic has.
+
+    Missing only those is "inexact".
+    """
     verdict = "right"
     for inputs, outputs in case.data_sets:
         feeds = {

@@ -1,4 +1,7 @@
-"""The back end of `torch.compile(module, backend="tensorkiln", options={...})`. The options are those of `build`."""
+"""The back end of `torch.compile(module, backend="tensorkiln", options={...})`.
+
+The options are those of `build`.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ def _is_weight(placeholder: torch.fx.Node, given: Any) -> bool:
     return isinstance(given, torch.nn.Parameter) or (isinstance(given, torch.Tensor) and marked is not None)
 
 
-def _identity(given: Any, is_weight: bool) -> Hashable:
+def _identity(given: Any, is_weight: bool) -> Any:
     if not isinstance(given, torch.Tensor):
         return given
     if is_weight:

@@ -94,7 +94,8 @@ def requested_shape(
     span = shapes[name]
     if declared is not None and len(declared) != len(span.min):
         raise OptionError(
-            f"Input {name!r} has {len(declared)} dimensions, {list(declared)}, but the shape given has {len(span.min)}.",
+            f"Input {name!r} has {len(declared)} dimensions, {list(declared)}, "
+            f"but the shape given has {len(span.min)}.",
             hint="Give every dimension, the batch included.",
         )
     sizes = enumerate(zip(declared or [None] * len(span.min), span.min, span.max, strict=True))

@@ -35,7 +35,8 @@ _EXPORT_TORCH = (
     "Ultralytics models have `yolo export format=onnx`."
 )
 _EXPORT_TAO = (
-    "Export again from the .tlt checkpoint with TAO 5.0 or later (`tao model NETWORK export`, with your key), "
+    "Export again from the .tlt checkpoint with TAO 5.0 or later (`tao model NETWORK export`, "
+    "with your key), "
     "which writes plain ONNX for most networks."
 )
 _EXPORT_TENSORFLOW = "Export a SavedModel or a frozen graph, and build from that."
@@ -59,7 +60,8 @@ _REFUSED = {
     "pickle": ("is a pickled PyTorch checkpoint, and loading one can run any code", _EXPORT_TORCH),
     "torchscript": (
         "is a TorchScript archive, which holds pickled code",
-        "If you trust it, load it with torch.jit.load and pass the module to tensorkiln.build. Or export to ONNX.",
+        "If you trust it, load it with torch.jit.load and pass the module to tensorkiln.build. "
+        "Or export to ONNX.",
     ),
     "safetensors": ("holds weights alone, with no graph", _EXPORT_TORCH),
     "checkpoint": ("is part of a TensorFlow training checkpoint", _EXPORT_TENSORFLOW),

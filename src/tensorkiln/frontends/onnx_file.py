@@ -41,7 +41,7 @@ def read_message(proto: onnx.ModelProto) -> ir.Model:
 
 def parse(data: bytes, label: str) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_from_string(data)
     except DecodeError as error:
         raise ModelError(f"{label} is a damaged or incomplete ONNX file.", hint=_AGAIN) from error
 
@@ -93,7 +93,8 @@ def _settle_opset(proto: onnx.ModelProto, label: str) -> None:
         )
     if version is not None and version > onnx.defs.onnx_opset_version():
         raise ModelError(
-            f"{label} uses opset {version}, but onnx {onnx.__version__} knows only up to {onnx.defs.onnx_opset_version()}.",
+            f"{label} uses opset {version}, "
+            f"but onnx {onnx.__version__} knows only up to {onnx.defs.onnx_opset_version()}.",
             hint="Run: pip install --upgrade onnx onnxruntime",
         )
 
@@ -140,13 +141,16 @@ def _dense(sparse: onnx.SparseTensorProto, origin: Origin | None) -> onnx.Tensor
 def _external_path(name: str, location: str, origin: Origin | None) -> Path:
     if origin is None:
         raise ModelError(
-            f"The data of tensor {name!r} is in the file {location!r}, and a ModelProto does not say in which folder.",
+            f"The data of tensor {name!r} is in the file {location!r}, "
+            f"and a ModelProto does not say in which folder.",
             hint="Pass the model's path, or load it with its external data.",
         )
     relative = PurePosixPath(location.replace("\\", "/"))
     outside = ModelError(
-        f"{origin.path}: the data of tensor {name!r} is said to be in {location!r}, outside the model's folder.",
-        hint="Put the data file in the model's folder, and save the model again so that it refers to it there.",
+        f"{origin.path}: the data of tensor {name!r} is said to be in {location!r}, "
+        f"outside the model's folder.",
+        hint="Put the data file in the model's folder, "
+        "and save the model again so that it refers to it there.",
     )
     if relative.is_absolute() or PureWindowsPath(location).drive or ".." in relative.parts:
         raise outside
@@ -168,7 +172,8 @@ def _loaded(tensor: ir.TensorProtocol, origin: Origin | None) -> ir.TensorProtoc
     path, offset = _external_path(tensor.name or "", str(tensor.location), origin), tensor.offset or 0
     if offset < 0 or offset + tensor.nbytes > path.stat().st_size:
         raise ModelError(
-            f"{path} has {path.stat().st_size} bytes, but tensor {tensor.name!r} ends at byte {offset + tensor.nbytes}.",
+            f"{path} has {path.stat().st_size} bytes, "
+            f"but tensor {tensor.name!r} ends at byte {offset + tensor.nbytes}.",
             hint="The file is incomplete, or belongs to another model. " + _AGAIN,
         )
     require_host_memory(3 * tensor.nbytes, f"Reading tensor {tensor.name!r}")

@@ -1,4 +1,4 @@
-"""Seeded weights for a network that has none, scaled so that its activations stay near 1 however deep it is."""
+"""Seeded weights for a network that has none, scaled to keep its activations near 1 at any depth."""
 
 from __future__ import annotations
 
@@ -37,7 +37,9 @@ class RandomWeights:
         return array
 
     def settle(self, model: ir.Model) -> None:
-        """Run the network once on noise, and rescale each layer's weights, in place, to outputs of unit power."""
+        """Run the network once on noise, and rescale each layer's weights, in place, to outputs of unit
+        power.
+        """
         readers = Counter(value for node in model.graph for value in operands(node))
         arrays = {value: self._noise(value) for value in model.graph.inputs}
         unsettled = {id(array) for array in self.drawn}

@@ -114,7 +114,8 @@ def _read_pair(origin: Origin, kind: Kind, request: Request) -> SourceModel:
         weights = origin.companion(*weights_suffixes)
     if description is None:
         raise ModelError(
-            f"{origin.path} holds weights, and no {description_suffixes[0]} file that describes them is beside it.",
+            f"{origin.path} holds weights, and no {description_suffixes[0]} file that describes them is "
+            f"beside it.",
             hint=f"Pass the {description_suffixes[0]} file as the model, and this file with --weights.",
         )
     if request.random_weights:

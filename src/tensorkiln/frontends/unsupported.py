@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import onnx_ir as ir
 
 from tensorkiln.engine.errors import ModelError
-from tensorkiln.graph import OPSET
+from tensorkiln.graph import OPSET, is_op
 from tensorkiln.graph.infer import find_schema
 from tensorkiln.graph.plugins import PLUGINS
 from tensorkiln.graph.single import runtime_operators
@@ -54,9 +55,7 @@ def _opset(node: ir.Node, opsets: dict[str, int]) -> str:
 def _is_known(node: ir.Node, opsets: dict[str, int]) -> bool:
     if node.op_type in PLUGINS or find_operator(node.domain, node.op_type) is not None:
         return True
-    schema = find_schema("", node.op_type, max(opsets[""], OPSET)) if node.domain == "" else None
-    if schema is not None and (
-        schema.has_function or schema.has_context_dependent_function or node.op_type == "Constant"
-    ):  # type: ignore[attr-defined]
+    schema: Any = find_schema("", node.op_type, max(opsets[""], OPSET)) if node.domain == "" else None
+    if is_op(node, "Constant") or (schema and (schema.has_function or schema.has_context_dependent_function)):
         return True
     return (node.domain, node.op_type) in runtime_operators()

@@ -126,10 +126,10 @@ def _subtract(left: Dim, right: Dim) -> Dim:
 
 
 _ELEMENT_RULES: dict[str, Callable[..., Dim]] = {
-    "Add": lambda *terms: sizes.total(terms),
+    "Add": lambda left, right: sizes.total([left, right]),
     "Div": _divide,
     "Equal": _equal,
-    "Mul": lambda *factors: sizes.product(factors),
+    "Mul": lambda left, right: sizes.product([left, right]),
     "Sub": _subtract,
     "Where": lambda flag, yes, no: None if flag is None else yes if flag else no,
 }

@@ -16,6 +16,7 @@ from tensorkiln.graph.sweep import Replacement, Sweep
 
 _MOST_TURNS = 64  # of a loop that is unrolled
 _MOST_NODES = 8000  # that unrolling one loop may make
+_MOST_VISITS = 100_000  # after which loops get no more trials, since the cost of nested ones multiplies
 
 Sizes = tuple[Dim, ...] | None
 
@@ -25,8 +26,11 @@ def enter(node: ir.Node, b: Builder, sweep: Sweep) -> Replacement:
         return _if(node, b, sweep)
     if is_op(node, "Loop"):
         _check_loop(node)
-        if (results := _unroll(node, b, sweep)) is not None:
+        if not node.meta.get("stays") and (results := _unroll(node, b, sweep)) is not None:
             return results
+        node.meta["stays"] = (
+            node.meta.get("stays") or len(b.nodes) > _MOST_TURNS
+        )  # one that was tried at length is not tried in each sweep
         b.discard()
         _type_loop(node, sweep)
     elif is_op(node, "Scan"):
@@ -38,7 +42,10 @@ def enter(node: ir.Node, b: Builder, sweep: Sweep) -> Replacement:
 
 
 def copy_nodes(graph: ir.Graph, values: dict[ir.Value, ir.Value]) -> list[ir.Node]:
-    """Copies that read `values[x]` for each x, and whose shapes are still to be inferred. Adds to `values`."""
+    """Copies that read `values[x]` for each x, and whose shapes are still to be inferred.
+
+    Adds to `values`.
+    """
     copies = []
     for node in graph:
         attributes = [
@@ -140,7 +147,12 @@ def _unroll(node: ir.Node, b: Builder, sweep: Sweep) -> Sequence[ir.Value] | Non
         return None
     rows: list[list[ir.Value]] = []
     while len(rows) < turns and (flag := scalar(going)) != 0:
-        if flag is None or len(rows) == _MOST_TURNS or len(b.nodes) > _MOST_NODES:
+        if (
+            flag is None
+            or len(rows) == _MOST_TURNS
+            or len(b.nodes) > _MOST_NODES
+            or sweep.visits > _MOST_VISITS
+        ):
             return None
         turn = make_constant(np.full([1] * (rank(body.inputs[0]) or 0), len(rows), np.int64))
         going, *results = _one_turn(body, [turn, going, *state], b, sweep)
@@ -173,7 +185,7 @@ def _type_loop(node: ir.Node, sweep: Sweep) -> None:
     """Assume that the state keeps its shapes, and weaken that until one turn bears it out."""
     body = attribute(node, "body")
     state = [value for value in node.inputs[2:] if value is not None]
-    assumed = [dims(value) for value in state]
+    assumed = [dims(value) if sweep.visits < _MOST_VISITS else None for value in state]
     while True:
         trial = _copy_graph(body, {})
         for value, start, shape in zip(trial.inputs[2:], state, assumed, strict=True):

@@ -16,7 +16,8 @@ from tensorkiln.graph.infer import find_schema, fits
 from tensorkiln.graph.query import POOLS, attribute, has_subgraphs, operand, operands, rank
 from tensorkiln.graph.sweep import Replacement
 
-# Up to this opset, the only changes of meaning that a node's types and attributes do not show are handled here.
+# Up to this opset, the only changes of meaning that a node's types and attributes do not show are handled
+# here.
 _REVIEWED = 29
 _REDEFINED = {"MeanVarianceNormalization": 29, "HammingWindow": 29}
 

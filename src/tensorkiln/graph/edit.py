@@ -32,8 +32,11 @@ def make_constant(data: Any, name: str = "constant") -> ir.Value:
 
 
 def constant_of(tensor: ir.TensorProtocol) -> ir.Value:
-    shape = ir.Shape(list(tensor.shape))
-    return ir.Value(type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
+    return ir.Value(type=ir.TensorType(tensor.dtype), shape=shape_of(tensor), const_value=tensor)
+
+
+def shape_of(tensor: ir.TensorProtocol) -> ir.Shape:
+    return ir.Shape(tensor.shape.numpy())
 
 
 def set_constant_input(node: ir.Node, slot: int, data: Any) -> ir.Value:

@@ -1,4 +1,7 @@
-"""A model stored in half or double precision computes in float32 inside. Its inputs and outputs keep their types."""
+"""A model stored in half or double precision computes in float32 inside.
+
+Its inputs and outputs keep their types.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,10 @@ def to_float32(model: ir.Model) -> None:
     if any(map(_is_double_layer, nodes)):
         foreign.add(ir.DataType.DOUBLE)
     affected = [value for value in values if value.dtype in foreign]
-    if not affected or any(is_op(node, "BitCast") for node in nodes):
+    stored = (attribute(node, "value") for node in nodes if is_op(node, "Constant"))
+    if not affected and not any(getattr(tensor, "dtype", None) in foreign for tensor in stored):
+        return
+    if any(is_op(node, "BitCast") for node in nodes):
         return
     if not all(isinstance(value.type, ir.TensorType) for value in affected):
         return
@@ -63,7 +69,7 @@ def _is_double_layer(node: ir.Node) -> bool:
     )
 
 
-def _converted(tensor: ir.TensorProtocol) -> ir.Tensor[np.ndarray]:  # type: ignore[type-arg]
+def _converted(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     with np.errstate(over="ignore"):
         return ir.Tensor(tensor.numpy().astype(np.float32))
 

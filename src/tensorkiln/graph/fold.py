@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from tensorkiln.engine.weights import Array
 from tensorkiln.graph.arrays import ARITHMETIC, MOVES
 from tensorkiln.graph.build import Builder
 from tensorkiln.graph.contents import settled
-from tensorkiln.graph.edit import constant_of, made_up, make_constant
+from tensorkiln.graph.edit import constant_of, made_up, make_constant, shape_of
 from tensorkiln.graph.infer import misfit
 from tensorkiln.graph.query import WEIGHTED, attribute, constant, has_subgraphs, is_op, operands, static_shape
 from tensorkiln.graph.single import run_node
@@ -40,7 +41,8 @@ def lift_constant(node: ir.Node, b: Builder) -> Replacement:
 def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """A tensor that is cheap to read, and tied to no file and no protobuf message."""
     if tensor.dtype == ir.DataType.STRING:
-        return ir.StringTensor(list(tensor.string_data()), shape=ir.Shape(list(tensor.shape)))  # type: ignore[attr-defined]
+        strings = list(tensor.string_data())  # type: ignore[attr-defined]
+        return ir.StringTensor(strings, shape=shape_of(tensor))
     array = tensor.numpy()
     return ir.Tensor(array.copy() if isinstance(tensor, ir.ExternalTensor) else array, dtype=tensor.dtype)
 
@@ -82,7 +84,7 @@ def is_plain(dtype: ir.DataType | None) -> bool:
 
 
 def _with_numpy(node: ir.Node) -> Sequence[Array | None] | None:
-    arrays = [constant(value) for value in node.inputs]
+    arrays: list[Any] = [constant(value) for value in node.inputs]
     first, dtype = operands(node)[0].dtype if operands(node) else None, node.outputs[0].dtype
     if dtype is None or first is None or not is_plain(first) or not is_plain(dtype):
         return None
@@ -93,7 +95,7 @@ def _with_numpy(node: ir.Node) -> Sequence[Array | None] | None:
             elif node.op_type in ARITHMETIC:
                 result = ARITHMETIC[node.op_type](*arrays)
             elif node.op_type == "Div" and dtype.is_floating_point():
-                result = np.divide(*arrays)  # type: ignore[call-overload]
+                result = np.divide(*arrays)
             elif node.op_type == "Cast" and (dtype.is_floating_point() or not first.is_floating_point()):
                 result = arrays[0]
             else:

@@ -95,14 +95,14 @@ def _observed(node: ir.Node, operator: UserOperator) -> list[tuple[Any, Any]]:
     trials: list[tuple[dict[Dim, int], list[Array]]] = []
     failure: Exception = ValueError("the types of its inputs are not known")
     for start, spread in _TRIALS:
-        sizes = {symbol: start * (slot + 1) for slot, symbol in enumerate(symbols)}
+        sizes: dict[Dim, int] = {symbol: start * (slot + 1) for slot, symbol in enumerate(symbols)}
         try:
             result = operator.function(
                 *(_made_up(value, sizes, spread) for value in node.inputs), **_keywords(node)
             )
             trials.append(
                 (
-                    dict(sizes),
+                    sizes,
                     [np.asarray(item) for item in (result if isinstance(result, tuple | list) else [result])],
                 )
             )
@@ -130,13 +130,15 @@ def _observed(node: ir.Node, operator: UserOperator) -> list[tuple[Any, Any]]:
     return found
 
 
-def _made_up(value: ir.Value | None, sizes: Mapping[Any, int], spread: float) -> Array | None:
+def _made_up(value: ir.Value | None, sizes: Mapping[Dim, int], spread: float) -> Array | None:
     if value is None or value.const_value is not None:
         return None if (array := constant(value)) is None else array.copy()
     shape = dims(value)
     if shape is None or value.dtype is None:
         raise ValueError(f"the shape of its input {value.name!r} is not known")
-    noise = np.random.default_rng(int(spread)).standard_normal([sizes.get(size, size) for size in shape])
+    noise = np.random.default_rng(int(spread)).standard_normal(
+        [size if isinstance(size, int) else sizes[size] for size in shape]
+    )
     return np.asarray(noise * spread if value.dtype.is_floating_point() else np.abs(noise) * spread).astype(
         value.dtype.numpy()
     )

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import graphlib
+
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from tensorkiln.engine.errors import ModelError
 from tensorkiln.runtime.operators import find_operator
+
+_MOST_NODES = 1_000_000
 
 
 def inline_functions(model: ir.Model) -> None:
@@ -15,6 +19,7 @@ def inline_functions(model: ir.Model) -> None:
         del model.functions[key]
     if not model.functions:
         return
+    _require_bounded(model)
     try:
         InlinePass()(model)
     except (ValueError, AssertionError, IndexError, RuntimeError) as error:
@@ -22,3 +27,24 @@ def inline_functions(model: ir.Model) -> None:
             f"The model's functions cannot be inlined: {error}", hint="Export the model again."
         ) from error
     model.functions.clear()
+
+
+def _require_bounded(model: ir.Model) -> None:
+    """Functions that call one another can stand for more nodes than any memory holds."""
+    calls = {
+        key: [node.op_identifier() for node in function.all_nodes()]
+        for key, function in model.functions.items()
+    }
+    sizes: dict[ir.OperatorIdentifier, int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(calls).static_order():
+            sizes[key] = sum(sizes[callee] for callee in calls[key]) if key in calls else 1
+    except graphlib.CycleError as error:
+        raise ModelError(
+            "The model's functions call one another without end.", hint="Export the model again."
+        ) from error
+    if sum(sizes.get(node.op_identifier(), 0) for node in model.graph.all_nodes()) > _MOST_NODES:
+        raise ModelError(
+            f"The model's functions stand for more than {_MOST_NODES:,} nodes.",
+            hint="Write repetition as a Loop.",
+        )

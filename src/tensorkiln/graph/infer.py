@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import numpy as np
 import onnx
@@ -103,7 +104,7 @@ class MisfitError(ModelError):
 def fits(
     node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int], without: Collection[str]
 ) -> bool:
-    """Whether the node's types, shapes and attributes, but for those in `without`, are valid under `schema`."""
+    """Whether the node is valid under `schema`, leaving aside the attributes in `without`."""
     if any(value.type is None for value in operands(node)):
         return set(node.attributes) <= {*schema.attributes, *without}
     try:
@@ -201,7 +202,7 @@ def _expand(node: ir.Node) -> list[Dim] | None:
     if source is None or target is None:
         return None
     length = max(len(source), len(target))
-    left, right = ([1] * (length - len(shape)) + list(shape) for shape in (source, target))
+    left, right = ((*[1] * (length - len(shape)), *shape) for shape in (source, target))
     return [_broadcast(a, b) for a, b in zip(left, right, strict=True)]
 
 
@@ -255,7 +256,7 @@ def _resize(node: ir.Node) -> list[Dim] | None:
 def _window(node: ir.Node) -> list[Dim] | None:
     """A window that moves by one, with padding that makes up for its extent, keeps the size."""
     source = dims(node.inputs[0])
-    kernel = attribute(node, "kernel_shape") or (dims(operand(node, 1)) or ())[2:]
+    kernel: Any = attribute(node, "kernel_shape") or (dims(operand(node, 1)) or ())[2:]
     if source is None or len(kernel) != len(source) - 2 or not all(isinstance(size, int) for size in kernel):
         return None
     count = len(kernel)

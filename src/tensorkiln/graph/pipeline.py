@@ -9,7 +9,7 @@ import onnx_ir as ir
 from tensorkiln.graph import control
 from tensorkiln.graph.build import IR_VERSION, OPSET
 from tensorkiln.graph.downgrade import expand_newer, lower_opset
-from tensorkiln.graph.edit import remove
+from tensorkiln.graph.edit import remove, shape_of
 from tensorkiln.graph.floats import to_float32
 from tensorkiln.graph.fold import fold, in_memory, lift_constant
 from tensorkiln.graph.foreign import type_foreign
@@ -71,7 +71,7 @@ def _prepare(model: ir.Model) -> None:
         for value in list(graph.initializers.values()):
             if value.const_value is not None:
                 value.const_value = tensor = in_memory(value.const_value)
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(list(tensor.shape))
+                value.type, value.shape = ir.TensorType(tensor.dtype), shape_of(tensor)
         variable = [value for value in graph.inputs if value.const_value is None]
         graph.inputs.clear()
         graph.inputs.extend(variable)

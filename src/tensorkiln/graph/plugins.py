@@ -41,7 +41,8 @@ def _boxes_and_scores(node: ir.Node, b: Builder) -> tuple[ir.Value, ir.Value]:
     ):
         raise misfit(
             node,
-            "it takes boxes of [batch, boxes, 4] or [batch, boxes, classes, 4], and scores of [batch, boxes, classes]",
+            "it takes boxes of [batch, boxes, 4] or [batch, boxes, classes, 4], and scores of [batch, "
+            "boxes, classes]",
         )
     return boxes, scores
 

@@ -17,7 +17,7 @@ _LOWEST = np.finfo(np.float32).min
 
 
 def reorg(b: Builder, x: ir.Value, stride: int) -> ir.Value:
-    """YOLOv2's shuffle: SpaceToDepth on the same memory read as a map with fewer channels and longer sides."""
+    """YOLOv2's shuffle: SpaceToDepth on the same memory, read as fewer channels with longer sides."""
     shape = b("Shape", x, start=1)
     wide = b("Div", b("Mul", shape, [1, stride, stride]), [stride**2, 1, 1])
     deep = b("Div", b("Mul", shape, [stride**2, 1, 1]), [1, stride, stride])
@@ -46,7 +46,7 @@ def centres_and_sizes(b: Builder, boxes: ir.Value) -> tuple[ir.Value, ir.Value]:
 
 
 def apply_deltas(b: Builder, deltas: ir.Value, centres: ir.Value, sizes: ir.Value) -> ir.Value:
-    """Corners, from anchors and the usual code: a shift in units of the anchor, and the logarithm of a scale."""
+    """Corners, from anchors and the usual code: a shift in anchor sides, and the logarithm of a scale."""
     shift, growth = halves(b, deltas)
     return corners(b, b("Add", b("Mul", shift, sizes), centres), b("Mul", b("Exp", growth), sizes))
 
@@ -82,7 +82,8 @@ class Detections:
 def suppress(b: Builder, boxes: ir.Value, scores: ir.Value, rule: Suppression) -> Detections:
     """Non-maximum suppression with outputs of fixed size.
 
-    `boxes` are corners, [batch, boxes, 4] or [batch, boxes, 1 or classes, 4]. `scores` is [batch, boxes, classes].
+    `boxes` are corners, [batch, boxes, 4] or [batch, boxes, 1 or classes, 4]. `scores` is [batch,
+    boxes, classes].
     """
     if rank(boxes) == 4 and (dims(boxes) or ())[2] == 1:
         boxes = b("Squeeze", boxes, [2])

@@ -51,6 +51,7 @@ class Sweep:
         self.opsets = opsets
         self._prepare, self._general, self._rules, self._enter = prepare, general, rules, enter
         self._fresh = itertools.count()
+        self.visits = 0  # nodes looked at so far
 
     def run(self, graph: ir.Graph, *, strict: bool = True) -> bool:
         """Returns whether anything changed. Only with `strict` are shapes that do not fit an error."""
@@ -62,6 +63,7 @@ class Sweep:
             node = pending.popleft()
             if node.graph is None:
                 continue
+            self.visits += 1
             b = Builder(node.name or node.op_type, self.opsets, strict)
             found = self._first(self._prepare, node, b)
             if found is None:
@@ -93,7 +95,10 @@ class Sweep:
 
 
 def replace(node: ir.Node, found: Replacement, new_nodes: Sequence[ir.Node]) -> None:
-    """Put `new_nodes` in the place of `node`. New values take over the names of the outputs that they replace."""
+    """Put `new_nodes` in the place of `node`.
+
+    New values take over the names of the outputs that they replace.
+    """
     assert node.graph is not None and found is not None
     values = (
         [found] if isinstance(found, ir.Value) else found.outputs if isinstance(found, ir.Node) else found
@@ -156,4 +161,4 @@ def _identity(value: ir.Value | None) -> Hashable:
     tensor = None if value is None else value.const_value
     if tensor is None or tensor.size > 16 or tensor.dtype == ir.DataType.STRING:
         return value if tensor is None else id(tensor)
-    return tensor.dtype, tuple(tensor.shape), tensor.tobytes()
+    return int(tensor.dtype), tensor.shape.numpy(), bytes(tensor.tobytes())

@@ -39,7 +39,7 @@ def cancel_transposes(graph: ir.Graph, opsets: Mapping[str, int]) -> bool:
     tried: set[tuple[ir.Node, tuple[int, ...]]] = set()
     changed = False
     for start in list(position):
-        order = attribute(start, "perm") if is_op(start, "Transpose") and start.graph is graph else None
+        order = attribute(start, "perm") if is_op(start, "Transpose") and start.graph is graph else []
         for reader in start.outputs[0].consumers() if order else ():
             if (reader, tuple(order)) in tried or reader not in position or not _is_free(reader, len(order)):
                 continue

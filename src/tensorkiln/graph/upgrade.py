@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from tensorkiln.engine.errors import ModelError
 from tensorkiln.graph.build import Builder
-from tensorkiln.graph.query import attribute, constant, dims, operands, rank
+from tensorkiln.graph.query import attribute, constant, dims, operand, operands, rank
 from tensorkiln.graph.sweep import Replacement, Rule
 
 
@@ -57,7 +57,7 @@ def _pad(node: ir.Node, b: Builder) -> Replacement:
 
 
 def _split(node: ir.Node, b: Builder) -> Replacement:
-    lengths = attribute(node, "split") or (operands(node)[1:] or [None])[0]
+    lengths = attribute(node, "split") or operand(node, 1)
     if isinstance(lengths, ir.Value) and dims(lengths) == (0,):
         lengths = None
     return b.like(
@@ -89,9 +89,13 @@ def _upsample(node: ir.Node, b: Builder) -> Replacement:
 
 
 def _resize(node: ir.Node, b: Builder) -> Replacement:
-    """Opset 11 wrote a missing input as an empty tensor."""
+    """Opset 11 wrote a missing input as an empty tensor, and had a mapping for TensorFlow alone."""
     x, *rest = node.inputs
-    return b.like(node, x, *(None if dims(value) == (0,) else value for value in rest))
+    changes = {}
+    mapping = attribute(node, "coordinate_transformation_mode"), attribute(node, "nearest_mode")
+    if mapping == ("tf_half_pixel_for_nn", "floor") and attribute(node, "mode", "nearest") == "nearest":
+        changes = {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_ceil"}
+    return b.like(node, x, *(None if dims(value) == (0,) else value for value in rest), **changes)
 
 
 def _batch_norm(node: ir.Node, b: Builder) -> Replacement:

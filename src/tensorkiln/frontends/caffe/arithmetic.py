@@ -130,7 +130,8 @@ def eltwise(layer: Layer) -> ir.Value:
     factors = options.numbers("coeff") or [1.0] * len(layer.bottoms)
     if len(factors) != len(layer.bottoms) or len({rank(value) for value in layer.bottoms}) != 1:
         raise layer.error(
-            f"it has {len(factors)} coefficients for bottoms of shapes {[str(v.shape) for v in layer.bottoms]}."
+            f"it has {len(factors)} coefficients for bottoms of shapes "
+            f"{[str(v.shape) for v in layer.bottoms]}."
         )
     terms = [
         x if k == 1 or op_type != "Add" else b("Mul", x, k)
@@ -170,7 +171,10 @@ def mean_variance(layer: Layer) -> ir.Value:
 
 
 def normalize(layer: Layer) -> ir.Value:
-    """SSD's division by the L2 norm, with a learned scale. Face networks have a layer of that name with none."""
+    """SSD's division by the L2 norm, with a learned scale.
+
+    Face networks have a layer of that name with none.
+    """
     b, options = layer.b, layer.options("norm_param", "normalize_param")
     axes = list(range(1, len(layer.shape(least=2)))) if options.flag("across_spatial", True) else [1]
     y = b(
@@ -258,7 +262,10 @@ def reduction(layer: Layer) -> ir.Value:
 
 
 def argmax(layer: Layer) -> ir.Value:
-    """Places come as floats. Without an axis the output is [batch, 1 or 2, k, 1...]: the places, then the values."""
+    """Places come as floats.
+
+    Without an axis the output is [batch, 1 or 2, k, 1...]: the places, then the values.
+    """
     b, options = layer.b, layer.options("argmax_param")
     count, with_values = options.integer("top_k", 1, least=1), options.flag("out_max_val", False)
     if "axis" in options:

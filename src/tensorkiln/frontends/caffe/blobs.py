@@ -1,4 +1,7 @@
-"""The numbers in a caffemodel or a mean file. Forks of Caffe number their layers' options differently, but not these."""
+"""The numbers in a caffemodel or a mean file.
+
+Forks of Caffe number their layers' options differently, but not these.
+"""
 
 from __future__ import annotations
 

@@ -14,7 +14,9 @@ from tensorkiln.graph import make_constant, recipes
 
 
 def _box_sizes(options: Message) -> list[tuple[float, float]]:
-    """Widths and heights: for each size its square, the square between it and its maximum, then the other ratios."""
+    """Widths and heights: for each size its square, the square between it and its maximum, then the other
+    ratios.
+    """
     ratios, flip = [1.0], options.flag("flip", True)
     smallest, largest, given = (options.numbers(key) for key in ("min_size", "max_size", "aspect_ratio"))
     if not smallest or len(largest) not in (0, len(smallest)) or min(smallest + largest + given) <= 0:
@@ -24,7 +26,7 @@ def _box_sizes(options: Message) -> list[tuple[float, float]]:
             ratios += [ratio, 1 / ratio] if flip else [ratio]
     sizes = []
     for slot, side in enumerate(smallest):
-        sizes += [(side, side), *((math.sqrt(side * limit),) * 2 for limit in largest[slot : slot + 1])]  # type: ignore[list-item]
+        sizes += [(side, side), *((math.sqrt(side * limit),) * 2 for limit in largest[slot : slot + 1])]
         sizes += [(side * math.sqrt(ratio), side / math.sqrt(ratio)) for ratio in ratios[1:]]
     return sizes
 
@@ -74,7 +76,10 @@ def _decoded(layer: Layer, options: Message, count: int, kinds: int) -> ir.Value
 
 
 def detection_output(layer: Layer) -> list[ir.Value]:
-    """[batch, 1, keep_top_k, 7], best first: image, class, score and the corners. An empty row has class -1."""
+    """[batch, 1, keep_top_k, 7], best first: image, class, score and the corners.
+
+    An empty row has class -1.
+    """
     b, options = layer.b, layer.options("detection_output_param")
     nms, classes = options.message("nms_param"), options.integer("num_classes", least=1)
     count = math.prod(layer.fixed(layer.shape(2, least=3)[2:])) // 4

@@ -7,9 +7,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from tensorkiln.engine.memory import require_host_memory
+from tensorkiln.engine.weights import Array
 from tensorkiln.frontends.caffe.layer import Layer
 from tensorkiln.frontends.caffe.text import Message
-from tensorkiln.frontends.random_weights import RandomWeights
 from tensorkiln.graph import attribute, make_constant, operands, producer, recipes
 from tensorkiln.graph.sizes import rounding_up
 
@@ -41,14 +42,11 @@ def _convolutions(layer: Layer, op_type: str, *, depthwise: bool = False) -> lis
         )
     kernel = _per_axis(options, "kernel_size", count, None)
     shape = [filters, channels // groups] if op_type == "Conv" else [channels, filters // groups]
-    weight = layer.blob([*shape, *kernel], "weight")
-    if (
-        isinstance(layer.weights, RandomWeights)
-        and options.message("weight_filler").text("type") == "bilinear"
-    ):
-        weight[...] = _bilinear(kernel)
+    # As in Caffe, a fixed bilinear filter need not be in the caffemodel.
+    is_fixed = not layer.stored and options.message("weight_filler").text("type") == "bilinear"
+    weight = _bilinear(shape, kernel) if is_fixed else layer.blob([*shape, *kernel], "weight")
     parameters = [make_constant(weight, f"{layer.b.scope}/weight")]
-    if options.flag("bias_term", True):
+    if options.flag("bias_term", True) and not is_fixed:
         parameters.append(make_constant(layer.blob([filters], "shift"), f"{layer.b.scope}/bias"))
     settings = {
         "kernel_shape": kernel,
@@ -60,9 +58,10 @@ def _convolutions(layer: Layer, op_type: str, *, depthwise: bool = False) -> lis
     return [layer.b(op_type, x, *parameters, **settings) for x in layer.bottoms]
 
 
-def _bilinear(kernel: list[int]) -> np.ndarray:  # type: ignore[type-arg]
+def _bilinear(channels: list[int], kernel: list[int]) -> Array:
+    require_host_memory(16 * math.prod(channels + kernel), f"A bilinear filter of shape {channels + kernel}")
     ramps = [1 - np.abs(np.arange(size) - (size - 1) / 2) / math.ceil(size / 2) for size in kernel]
-    return np.asarray(math.prod(np.ix_(*ramps)))
+    return np.broadcast_to(math.prod(np.ix_(*ramps)), channels + kernel).astype(np.float32)
 
 
 def convolution(layer: Layer) -> list[ir.Value]:
@@ -132,7 +131,10 @@ def pyramid_pooling(layer: Layer) -> ir.Value:
 
 
 def upsample(layer: Layer) -> ir.Value:
-    """SegNet's layer puts values back where a pooling found them. With one bottom it is YOLO's: it repeats them."""
+    """SegNet's layer puts values back where a pooling found them.
+
+    With one bottom it is YOLO's: it repeats them.
+    """
     b, options = layer.b, layer.options("upsample_param")
     layer.shape(least=4)
     scales = _per_axis(options, "scale", 2, options.integer("stride", 2, least=1))

@@ -82,7 +82,8 @@ def parse(text: str, file: str) -> list[Section]:
             sections[-1].options.setdefault(key.lower(), value)
         else:
             raise ModelError(
-                f"{file}, line {number}: {raw.strip()[:60]!r} is neither a [section] nor a key=value inside one.",
+                f"{file}, line {number}: {raw.strip()[:60]!r} is neither a [section] nor a key=value "
+                f"inside one.",
                 hint="Correct the line, or start it with # to make it a comment.",
             )
     if len(sections) < 2 or sections[0].kind != "net":

@@ -73,7 +73,7 @@ def _stretched(b: Builder, section: Section, offsets: ir.Value) -> ir.Value:
 
 
 def yolo(net: Network, section: Section) -> ir.Value:
-    """With `new_coords`, the convolution before it has applied the logistic function, and sizes are squares."""
+    """With `new_coords`, the layer before has applied the logistic function, and sizes are squares."""
     b, anchors, count = net.b, _anchors(section), section.integer("classes", 20, least=1)
     offsets, sizes, objectness, classes = _cells(net, section, len(anchors), [2, 2, 1, count])
     if section.integer("new_coords", 0):
@@ -87,7 +87,7 @@ def yolo(net: Network, section: Section) -> ir.Value:
 
 
 def gaussian_yolo(net: Network, section: Section) -> ir.Value:
-    """Each of the four numbers of a box is followed by its uncertainty, whose mean lowers the class scores."""
+    """Each number of a box is followed by its uncertainty, whose mean lowers the class scores."""
     b, anchors, count = net.b, _anchors(section), section.integer("classes", 20, least=1)
     box, objectness, classes = _cells(net, section, len(anchors), [8, 1, count])
     offsets, sizes = (b("Slice", box, [start], [start + 4], [3], [2]) for start in (0, 4))

@@ -183,7 +183,9 @@ def route(net: Network, section: Section) -> ir.Value:
 
 
 def _fitted(net: Network, section: Section, x: ir.Value, like: ir.Value) -> ir.Value:
-    """`x` with the shape of `like`: a larger map is sampled, a smaller one spread, and channels cut or filled."""
+    """`x` with the shape of `like`: a larger map is sampled, a smaller one spread, and channels cut or
+    filled.
+    """
     (channels, *sides), (wanted, *wanted_sides) = image_shape(section, x), image_shape(section, like)
     have, want = ([side for side in pair if isinstance(side, int)] for pair in (sides, wanted_sides))
     if channels != wanted:

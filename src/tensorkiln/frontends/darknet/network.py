@@ -40,7 +40,10 @@ class Network:
         return [self.layers[self.index(section, number)] for number in numbers]
 
     def draw(self, shape: Sequence[int], role: Role) -> Any:
-        """The next weights. Those that the file lacks have only a shape, since the build is about to be refused."""
+        """The next weights.
+
+        Those that the file lacks have only a shape, since the build is about to be refused.
+        """
         array: Array = self.weights.draw(shape, role)
         is_absent = isinstance(self.weights, WeightsFile) and self.weights.exhausted
         return make_input("absent", shape) if is_absent else array

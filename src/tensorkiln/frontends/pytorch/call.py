@@ -1,4 +1,4 @@
-"""How a module is called: its example arguments, and names for the tensors nested in them and in its result."""
+"""How a module is called: its example, and names for the tensors in its arguments and its result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def named_tensors(item: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """An index joins the name with an underscore, and a key with a point. What is not a tensor is left out."""
+    """An index joins the name with an underscore, and a key with a point.
+
+    What is not a tensor is left out.
+    """
     if isinstance(item, torch.Tensor):
         yield name or "output", item
     elif isinstance(item, Mapping) or hasattr(item, "_asdict") or hasattr(item, "__dataclass_fields__"):
@@ -141,14 +144,18 @@ def _candidates(module: torch.nn.Module, request: Request) -> Iterator[Arguments
     else:
         raise OptionError(
             "A PyTorch module does not tell the shapes of its inputs.",
-            hint=f"Pass `example_inputs`, calibration arrays, or shapes={{{(names or ['x'])[0]!r}: (1, 3, 224, 224)}}.",
+            hint=f"Pass `example_inputs`, calibration arrays, or shapes={{{(names or ['x'])[0]!r}: (1, "
+            f"3, 224, 224)}}.",
         )
 
 
 def _from_calibration(
     data: Any, module: torch.nn.Module, parameters: Sequence[inspect.Parameter]
 ) -> Iterator[Arguments]:
-    """One sample, as a batch. The data is first taken for a batch, and then for a sample without that axis."""
+    """One sample, as a batch.
+
+    The data is first taken for a batch, and then for a sample without that axis.
+    """
     required = max(1, sum(parameter.default is parameter.empty for parameter in parameters))
     arguments: Arguments
     if isinstance(data, Mapping):

@@ -1,4 +1,7 @@
-"""Runs PyTorch's exporters. torch.export comes first, because it proves that its graph holds for every input."""
+"""Runs PyTorch's exporters.
+
+torch.export comes first, because it proves that its graph holds for every input.
+"""
 
 from __future__ import annotations
 
@@ -116,7 +119,8 @@ def _plans(flat: Flat, shapes: Mapping[str, ShapeRange], *, free_batch: bool) ->
         span = shapes.get(name) or ShapeRange(*[tuple(example.shape)] * 3)
         if len(span.opt) != example.ndim:
             raise OptionError(
-                f"The example of {name!r} has the shape {list(example.shape)}, but {list(span.opt)} is given.",
+                f"The example of {name!r} has the shape {list(example.shape)}, "
+                f"but {list(span.opt)} is given.",
                 hint="Give every dimension, the batch included.",
             )
         free = [axis for axis in range(example.ndim) if span.min[axis] != span.max[axis]]
@@ -225,7 +229,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _branches_on_data(error: Exception) -> bool:
-    """A trace would then silently keep one branch. torchvision's operators have forms for tracing that do not."""
+    """A trace would then silently keep one branch.
+
+    torchvision's operators have forms for tracing that do not.
+    """
     texts = [str(cause) for cause in _causes(error) if "DataDependent" in type(cause).__name__]
     return any("Caused by: (torchvision" not in text for text in texts)
 

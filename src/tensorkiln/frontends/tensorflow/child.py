@@ -1,4 +1,7 @@
-"""The child process. It takes a job as JSON, and writes model.onnx and result.json into the folder that it is given."""
+"""The child process.
+
+It takes a job as JSON, and writes model.onnx and result.json into the folder that it is given.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +84,8 @@ def main() -> None:
     except Exception as error:  # neither TensorFlow's errors nor tf2onnx's have a common base
         result = {
             "error": "ModelError",
-            "message": f"{job['path']} could not be converted: {type(error).__name__}: {' '.join(str(error).split())[:500]}",
+            "message": f"{job['path']} could not be converted: {type(error).__name__}: "
+            f"{' '.join(str(error).split())[:500]}",
             "hint": "If the file is whole, cut the graph around that place with --input and --output.",
         }
     (folder / "result.json").write_text(json.dumps(result))

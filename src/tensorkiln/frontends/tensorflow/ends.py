@@ -127,7 +127,7 @@ def _final_tensors(graph: Any, feeds: set[str]) -> dict[str, str]:
             if node.name not in reached and not _TRAINING.search(node.name):
                 reached.add(node.name)
                 pending.append(node.name)
-    final = {}
+    final: dict[str, str] = {}
     for node in graph.node:
         is_read = any(
             reader.name in reached and not reader.op.endswith("Summary") for reader in readers[node.name]
@@ -159,7 +159,10 @@ def _sizes(shape: Any) -> Sizes:
 
 
 def _specs(graph: Any, tensors: set[str]) -> dict[str, tuple[int, Sizes]]:
-    """The element type and the shape of each tensor. Placeholders tell theirs, and TensorFlow infers the others'."""
+    """The element type and the shape of each tensor.
+
+    Placeholders tell theirs, and TensorFlow infers the others'.
+    """
     nodes, specs = {node.name: node for node in graph.node}, dict[str, tuple[int, Sizes]]()
     for tensor in tensors:
         node, slot = nodes[node_name(tensor)], int(tensor.partition(":")[2])

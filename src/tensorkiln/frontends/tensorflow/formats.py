@@ -143,8 +143,11 @@ def _keras(path: Path, scratch: Path) -> Loaded:
 
 
 def _modernize(copy: Path, original: Path) -> None:
-    """Edit the description in an HDF5 file of Keras 2, so that Keras 3 takes it. The weights load by their order."""
-    import h5py
+    """Edit the description in an HDF5 file of Keras 2, so that Keras 3 takes it.
+
+    The weights load by their order.
+    """
+    import h5py  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
     with h5py.File(copy, "r+") as file:
         if "model_config" not in file.attrs:

@@ -1,4 +1,7 @@
-"""Mends what freezing and TensorFlow 1's graph tools leave in a graph. Each function edits a GraphDef in place."""
+"""Mends what freezing and TensorFlow 1's graph tools leave in a graph.
+
+Each function edits a GraphDef in place.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,7 @@ def make_constant(node: Any, value: Any, dtype: Any) -> None:
 
 
 def forget_training(graph: Any) -> None:
-    """Drop devices, assertions, the updates of moving averages, and references to nodes that were stripped."""
+    """Drop devices, assertions, updates of moving averages, and references to stripped nodes."""
     operations = {node.name: node.op for node in graph.node}
     effects = {
         "Assert",

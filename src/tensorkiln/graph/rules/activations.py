@@ -42,7 +42,7 @@ def _factors(node: ir.Node, depth: int = 3) -> tuple[float, list[ir.Value]]:
         coefficient, values = given if node.op_type == "Mul" else 1 / given, values[:1]
     elif node.op_type == "Div":
         return 1.0, [node.outputs[0]]
-    factors = []
+    factors: list[ir.Value] = []
     for value in values:
         more, found = _product(value, depth - 1)
         coefficient, factors = coefficient * more, factors + found
@@ -94,7 +94,10 @@ def _relu6_argument(gate: ir.Value) -> ir.Value | None:
 
 
 def gated(node: ir.Node, b: Builder) -> Replacement:
-    """x * gate(x): GELU, hard-swish and Mish. Also clip(x + 3, 0, 6) / 6, the gate of hard-swish by itself."""
+    """x * gate(x): GELU, hard-swish and Mish.
+
+    Also clip(x + 3, 0, 6) / 6, the gate of hard-swish by itself.
+    """
     if node.outputs[0].dtype != ir.DataType.FLOAT:
         return None
     coefficient, factors = _factors(node)

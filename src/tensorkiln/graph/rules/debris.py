@@ -20,7 +20,7 @@ def identity(node: ir.Node, b: Builder) -> Replacement:
 
 
 def scalar_arguments(node: ir.Node, b: Builder) -> Replacement:
-    """Exporters give Range and Clip vectors of one element, which runtimes accept and the standard does not."""
+    """Runtimes accept vectors of one element for Range and Clip, but the standard asks for scalars."""
     first = 1 if node.op_type == "Clip" else 0
     if not is_op(node, "Range", "Clip") or not any(dims(value) == (1,) for value in node.inputs[first:]):
         return None

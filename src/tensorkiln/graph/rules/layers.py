@@ -49,7 +49,9 @@ def _per_channel(node: ir.Node) -> tuple[ir.Node, Array] | None:
 
 
 def fold_scale(node: ir.Node, b: Builder) -> Replacement:
-    """layer(x, w, c) * s -> layer(x, w * s, c * s), when only the Mul or Div reads the layer and s is per channel."""
+    """layer(x, w, c) * s -> layer(x, w * s, c * s), when only the Mul or Div reads the layer and s is per
+    channel.
+    """
     if (found := _per_channel(node)) is None or (node.op_type == "Div" and not found[1].all()):
         return None
     layer, values = found
@@ -68,7 +70,9 @@ def fold_scale(node: ir.Node, b: Builder) -> Replacement:
 
 
 def fold_shift(node: ir.Node, b: Builder) -> Replacement:
-    """layer(x, w, c) + s -> layer(x, w, c + s), when only the Add or Sub reads the layer and s is per channel."""
+    """layer(x, w, c) + s -> layer(x, w, c + s), when only the Add or Sub reads the layer and s is per
+    channel.
+    """
     if (found := _per_channel(node)) is None:
         return None
     layer, values = found
@@ -85,7 +89,7 @@ def matmul_to_gemm(node: ir.Node, b: Builder) -> Replacement:
 
 
 def plain_gemm(node: ir.Node, b: Builder) -> Replacement:
-    """With constant weights: alpha and beta are 1, the weights are [output, input], and a bias is a vector."""
+    """With constant weights: alpha and beta are 1, weights are [output, input], a bias is a vector."""
     weight, bias = constant(node.inputs[1]), constant(operand(node, 2))
     if weight is None or weight.dtype.kind != "f" or (bias is None and operand(node, 2) is not None):
         return None

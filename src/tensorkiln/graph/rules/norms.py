@@ -1,4 +1,7 @@
-"""Batch normalization becomes a scale and a shift. Layer normalization that is spelled out becomes one node."""
+"""Batch normalization becomes a scale and a shift.
+
+Layer normalization that is spelled out becomes one node.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nearest-neighbour enlargement, which TensorFlow models spell as copies along new axes and then a Reshape."""
+"""Nearest-neighbour enlargement, which TensorFlow spells as copies along new axes and a Reshape."""
 
 from __future__ import annotations
 
