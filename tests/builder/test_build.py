@@ -278,3 +278,12 @@ def test_the_public_names():
     errors = [getattr(tk, name) for name in tk.__all__ if name.endswith("Error")]
     assert all(issubclass(error, tk.KilnError) for error in errors)
     assert not hasattr(tk, "absent")
+
+
+def test_f2_on_a_gpu_a_layer_that_stays_in_float_uses_half_and_says_why():
+    with pytest.importorskip("tests.support.interpreter").interpreted_gpu():
+        settings = {"calibration": batch_of(40), "method": "minmax", "device": "cuda", "tune": False}
+        with tk.build(classifier(), **settings) as engine:
+            layers = {layer["name"]: layer for layer in engine.report["layers"]}
+    assert [layers[name]["precision"] for name in ("stem", "body", "head")] == ["int8", "int8", "fp16"]
+    assert layers["head"]["reason"] and {layer["device"] for layer in layers.values()} == {"cuda"}

@@ -191,7 +191,15 @@ def test_other_refusals(here, line, message):
 
 
 @pytest.mark.parametrize(
-    "line", ["build", "bake model.onnx", "bench model.kiln --runs 0", "run model.kiln --what"]
+    "line",
+    [
+        "build",
+        "bake model.onnx",
+        "build m --precision int4",
+        "build m --output m.kiln",
+        "bench model.kiln --runs 0",
+        "run model.kiln --what",
+    ],
 )
 def test_wrong_usage_exits_with_2(line):
     assert command(*line.split()).status == 2

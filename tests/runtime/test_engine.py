@@ -11,6 +11,7 @@ from PIL import Image
 import tensorkiln as tk
 from tensorkiln.backends import cuda as backend
 from tensorkiln.engine.file import engine_parts
+from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.runtime import cuda
 from tensorkiln.runtime.devices import plan_for
 from tests.support import toy_plan
@@ -259,3 +260,17 @@ def test_i4_running_imports_nothing_of_the_builder(tmp_path, request):
     arguments = [sys.executable, "-c", program, tmp_path / "toy.kiln"]
     output = subprocess.check_output(arguments, text=True, cwd=request.config.rootpath)
     assert output.splitlines() == ["[]", "['onnxruntime']"]
+
+
+def test_f4_after_warming_up_a_call_prepares_nothing():
+    spec = dataclasses.replace(toy_gpu_engine().inputs[0], range=ShapeRange((1, 4), (2, 4), (64, 4)))
+    content = b"".join(engine_parts(dataclasses.replace(toy_gpu_engine(), inputs=(spec,))))
+    slow = ("cuMemAlloc", "cuMemHostAlloc", "cuModuleLoadData", "cuGraphInstantiate")
+    with FakeDriver(toy_plan.load_kernel) as driver, tk.load(content, "cuda") as engine:
+        engine.warm_up()
+        before = [driver.calls[name] for name in slow]
+        for count in (64, 1, 2):
+            np.testing.assert_allclose(
+                engine.run(toy_plan.rows(count))["y"], toy_plan.expected(toy_plan.rows(count))
+            )
+        assert [driver.calls[name] for name in slow] == before

@@ -14,7 +14,7 @@ from tensorkiln.backends.portable import pack_graph, unpack_graph
 from tensorkiln.builder import specs
 from tensorkiln.builder.report import with_report
 from tensorkiln.engine.checks import tensors_in_use
-from tensorkiln.engine.errors import KilnError, MissingDependencyError, OptionError, did_you_mean
+from tensorkiln.engine.errors import KilnError, MissingDependencyError
 from tensorkiln.engine.progress import KilnWarning, Progress, silent
 from tensorkiln.engine.schema import EngineData, ShapeRange
 from tensorkiln.engine.weights import TensorStore
@@ -57,8 +57,7 @@ def require_compiler(targets: Sequence[str]) -> None:
     from tensorkiln.backends import cuda as backend
 
     for target in targets:
-        if target not in backend.TARGETS:
-            raise OptionError(f"The compiler has no target {target!r}.", did_you_mean("", backend.TARGETS))
+        backend.find_target(target)
     if not backend.compiler_installed():
         raise MissingDependencyError(
             "Compiling for a GPU needs Triton, which is not installed.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -14,7 +14,7 @@ from tensorkiln.cli.inspect import say_summary
 
 
 def _option(*names: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False, case_sensitive=False)
 
 
 def build(
@@ -41,8 +41,8 @@ def build(
         list[str] | None, _option(metavar="NAME=SHAPE", help="x=1x3x224x224, or a range as x=MIN:OPT:MAX.")
     ] = None,
     precision: Annotated[
-        str | None,
-        _option(metavar="fp32|fp16|int8", help="Default: int8 given data, a cache or Q/DQ nodes, else fp32."),
+        Literal["fp32", "fp16", "int8"] | None,
+        _option(help="Default: int8 given data, a cache or Q/DQ nodes, else fp32."),
     ] = None,
     calib: Annotated[
         str | None, _option(metavar="DATA", help="A folder or list of pictures, or a .npy or .npz file.")
@@ -65,7 +65,8 @@ def build(
         ),
     ] = None,
     method: Annotated[
-        str, _option(metavar="NAME", help="auto (default), minmax, entropy, percentile or mse.")
+        Literal["auto", "minmax", "entropy", "percentile", "mse"],
+        _option(help="How ranges are chosen. Default: auto."),
     ] = "auto",
     cache: Annotated[
         str | None,
@@ -97,6 +98,10 @@ def build(
     quiet: options.Quiet = False,
 ) -> None:
     """Build an engine from a model."""
+    if misplaced := [name for name in outputs or () if name.endswith(".kiln")]:
+        raise typer.BadParameter(
+            f"it names a tensor. To name the file, write -o {misplaced[0]}", param_hint="--output"
+        )
     path = engine if engine is not None else f"{Path(model).stem or 'model'}.kiln"
     pictures = {"scale": scale, "mean": mean, "std": std, "bgr": bgr or None, "resize": resize}
     job = functools.partial(
