@@ -1,6 +1,6 @@
 """Builds INT8 engines with default options, and measures them beside ONNX Runtime's static quantizer.
 
-TENSORKILN_DATA=DIR python -m benchmarks.accuracy [NAME...] [--device cuda] [--no-peer]
+TENSORKILN_DATA=DIR python -m benchmarks.accuracy [NAME...] [--device cuda] [--peer [SETTING...]]
 
 It needs opencv-python-headless and pycocotools, and nudenet==3.4.2 for its YOLOv8 export.
 """
@@ -74,7 +74,7 @@ def measure(name, data, folder, options):
         passed &= level >= _EXPORT_DB
     if options.peer:
         peer.prepare(model, source)
-        for setting in peer.SETTINGS:
+        for setting in options.peer:
             peer.quantize(source, other, batches, setting)
             row(f"ONNX Runtime {setting}", peer.runner(other))
     return passed
@@ -89,7 +89,7 @@ def main():
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*CASES, *costs]))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--peer", nargs="*", default=peer.SETTINGS, choices=peer.SETTINGS)
     options = parser.parse_args()
     if not os.environ.get("TENSORKILN_DATA") or not set(options.names) <= {*CASES, *costs}:
         parser.error(

@@ -48,9 +48,7 @@ def build_time(data, folder):
     for method, most in (("minmax", 2), ("auto", 15)):
         ours = _alone(_seconds, source, data, method)
         wall, cpu = (mine / other for mine, other in zip(ours, theirs, strict=True))
-        print(
-            f"tensorkiln {method:9}  {ours[0]:.1f} s ({wall:.2f}×), {ours[1]:.1f} s of CPU ({cpu:.2f}×); goal {most}×"
-        )
+        print(f"tensorkiln {method:9}  {ours[0]:.1f} s ({wall:.2f}×), {ours[1]:.1f} s of CPU ({cpu:.2f}×)")
         passed &= wall <= most
     return passed
 
@@ -74,8 +72,6 @@ def memory(data, folder):
             (folder / "list.txt").write_text("\n".join(map(str, files(data / "imagenet/val")[:count])))
             peaks.append(_alone(_peak_bytes, folder / "resnet18.onnx", folder / "list.txt", method))
         few, many = (peak / 2**20 for peak in peaks)
-        print(
-            f"{method:8} {few:.0f} MiB for 100 pictures, {many:.0f} MiB for 1,000 ({many / few:.3f}×); goal 1.1×"
-        )
+        print(f"{method:8} {few:.0f} MiB for 100 pictures, {many:.0f} MiB for 1,000 ({many / few:.3f}×)")
         passed &= many <= 1.1 * few
     return passed

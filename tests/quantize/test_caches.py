@@ -143,7 +143,7 @@ def test_a_stale_cache_is_announced_and_left_alone(tmp_path):
 
 @pytest.mark.parametrize("data", [None, DATA])
 def test_a_cache_of_another_model_is_refused(data):
-    with pytest.raises(tk.CalibrationError, match="lacks 3 of the 3 tensors.*'x', 'r1', 'r2'"):
+    with pytest.raises(tk.CalibrationError, match=r"lacks 3 of the 3 tensors.*'x', 'r1', 'r2'"):
         build(chain(), data, cache=CACHE.replace("x:0", "data").encode())
 
 

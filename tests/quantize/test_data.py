@@ -220,3 +220,20 @@ def test_progress_counts_the_samples():
     assert [done for stage, done, total in seen if (stage, total) == ("Calibrating", 12)] == list(
         range(1, 13)
     )
+
+
+def test_a_batch_that_is_dynamic_only_in_name():
+    net = Net("n", 3, 12, 12)
+    flat = net.op("Reshape", net.relu("r", net.conv("c", net.x, 3, 2)), [1, 288])
+    model = net.model(y=net.op("Gemm", flat, net.weights(4, 288), transB=1))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    assert build(model, DATA).report["calibration"]["samples"] == 12
+
+
+def test_a_large_npz_is_mapped_and_a_copy_on_write_array_is_left_alone(expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorkiln.quantize.sources._LARGE_MEMBER", 0)
+    assert build(chain(), saved(tmp_path / "a.npz", np.savez_compressed, x=DATA)).to_bytes() == expected
+    edited = np.load(saved(tmp_path / "a.npy", np.save, DATA * 0), mmap_mode="c")
+    edited[:] = DATA
+    assert build(chain(), edited).to_bytes() == expected
+    np.testing.assert_array_equal(edited, DATA)

@@ -126,6 +126,7 @@ def _measure(
     shapes = {spec.name: spec.range for spec in engine.inputs if spec.range}
     with contextlib.closing(Samples(portable, shapes, pictures.apply)) as samples:
         samples.read(data, progress)
+        samples.fit_to(source, lambda _: engine.run)
         result = Comparison(
             source, portable, engine.run, report, samples, lambda model: plain_program(model).run, progress
         ).report()

@@ -71,7 +71,7 @@ def _cache(data: EngineData) -> bytes:
     if not calibration.get("ranges"):
         raise OptionError(
             f"This {data.precision} engine was not calibrated, so it has no ranges to write as a cache.",
-            hint="Build it from the float model with --calib DATA. A model with its own Q/DQ nodes needs no cache.",
+            hint="Build it from the float model with --calib DATA. A Q/DQ model needs no cache.",
         )
     return format_cache(calibration["ranges"], calibration.get("method") or "minmax")
 

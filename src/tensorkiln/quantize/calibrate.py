@@ -72,7 +72,7 @@ class Calibrator:
         if unranged and len(unranged) == len(self._needed()):
             raise CalibrationError(
                 "No layer's input has a usable range, so nothing can run in INT8.",
-                hint="Give calibration data, or ranges for the tensors that convolutions and matrix products read.",
+                hint="Give calibration data, or ranges for the tensors that the layers read.",
             )
         reasons = {key: f"tensor {tensor!r} has no usable range" for key, tensor in unranged.items()}
         report = {"source": "cache" if self.table else "ranges", **self._coverage(given)}
@@ -176,15 +176,15 @@ class Calibrator:
         missing = [tensor for tensor in needed if tensor not in known]
         if not listed or len(missing) > (0 if strict else len(needed) // 2):
             raise CalibrationError(
-                f"{cache.describe(self.options.cache)} lacks {len(missing)} of the {len(needed)} tensors that INT8 "
-                f"needs: {_some(missing)}. It has {_some([*table.ranges, *table.unusable])}.",
-                hint="It seems to be of another model. Remove it and build with calibration data, or name the "
-                "layers that read those tensors in keep_float.",
+                f"{cache.describe(self.options.cache)} lacks {len(missing)} of the {len(needed)} tensors "
+                f"that INT8 needs: {_some(missing)}. It has {_some([*table.ranges, *table.unusable])}.",
+                hint="It seems to be of another model. Remove it and build with calibration data, or name "
+                "the layers that read those tensors in keep_float.",
             )
         return cache.match(graph, table.ranges)
 
     def _replaces_data(self, cached: Mapping[str, Range], measured: Mapping[str, Range]) -> bool:
-        """Whether the cache says something else than the data, and is to be believed. The user is told of either."""
+        """Whether the cache differs from the data and is to be believed. Any difference draws a warning."""
         if self.table is None or self.options.cache is None:
             return False
         where, method = cache.describe(self.options.cache), self.options.method
@@ -204,8 +204,8 @@ class Calibrator:
             old, new = sizes[differing[0]]
             _warn(
                 f"{where} is used in place of the data's own ranges, from which {len(differing)} of its "
-                f"{len(sizes)} differ: {differing[0]!r} reaches {old:.4g} in the cache and {new:.4g} in the data. "
-                "Remove the cache to calibrate anew."
+                f"{len(sizes)} differ: {differing[0]!r} reaches {old:.4g} in the cache and {new:.4g} in "
+                "the data. Remove the cache to calibrate anew."
             )
         return bool(differing)
 

@@ -242,7 +242,7 @@ def find_families(network: Network, unscaled: set[str]) -> list[Family]:
 
 
 def ceiling(network: Network, value: ir.Value) -> float | None:
-    """The bound of the ReLU6, or its like, that makes `value` from a plain layer's output which nothing else reads."""
+    """The bound of the Clip from 0 that makes `value`, if that alone reads a plain convolution."""
     clip = producer(value, "Clip")
     source = private_producer(clip.inputs[0], "Conv") if clip and not is_pinned(clip) else None
     layer = network.layers.get(name(source)) if source else None

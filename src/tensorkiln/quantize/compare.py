@@ -1,4 +1,4 @@
-"""Where an engine differs from its source model: at the outputs, along the layers, and in its input ranges."""
+"""Where an engine differs from its source model: at the outputs, along the layers, and in its ranges."""
 
 from __future__ import annotations
 
@@ -204,7 +204,8 @@ def _spread_over(samples: Sequence[Sample], count: int) -> list[Sample]:
 
 def _mismatch(entry: Mapping[str, Any]) -> str:
     (low, high), (least, most) = entry["range"], entry["seen"]
-    ranges = f"Input {entry['name']!r} was calibrated on {low:.4g} to {high:.4g}, and this data spans {least:.4g} to {most:.4g}"
+    ranges = f"Input {entry['name']!r} was calibrated on {low:.4g} to {high:.4g}, "
+    ranges += f"and this data spans {least:.4g} to {most:.4g}"
     hint = "Check that both are preprocessed alike."
     outside = f"{entry['outside']:.1%} of its values lie outside"
     if most - least < _UNUSED * (high - low):

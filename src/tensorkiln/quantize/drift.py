@@ -97,7 +97,7 @@ def _reads(node: ir.Node) -> list[ir.Value]:
 
 
 def _pieces(model: ir.Model, ends: set[str]) -> Iterator[tuple[ir.Model, ir.Node, set[str]]]:
-    """Cuts after each tensor in `ends`. With each piece come its last node, and the tensors that later ones read.
+    """Cuts after each tensor in `ends`. Yields the piece, its last node, and what later pieces read.
 
     A DQ is repeated in every piece that reads it, so tensors cross the cuts as integers.
     """

@@ -65,7 +65,7 @@ def set_integer_weights(editor: Editor, node: ir.Node, integers: Array, steps: A
 
 
 def stored_form(value: ir.Value) -> tuple[Array, Array] | None:
-    """(factors, offsets), if a tensor of a portable graph is its namesake in the source model only after both."""
+    """The factors and offsets, if any, that turn a portable graph's tensor into the source model's."""
     producer = value.producer()
     record = producer.metadata_props.get(f"{_FACTORS}.{value.index()}") if producer else None
     if record is None:
@@ -78,7 +78,7 @@ def stored_form(value: ir.Value) -> tuple[Array, Array] | None:
 def _ahead_of_clips(
     network: Network, storage: Storage, placement: Placement, grids: Mapping[str, Grid]
 ) -> Storage:
-    """Lets weights apply the factors of a ReLU6, where Q saturates at the same bound and so hides the difference."""
+    """Lets weights apply the factors of a ReLU6, which is the same where Q saturates at its bound."""
     factors, multiplied = dict(storage.factors), set(storage.multiplied)
     for value in activations(network.model.graph):
         key, clip = name(value), value.producer()

@@ -49,7 +49,7 @@ def for_tensorrt(portable: ir.Model) -> ir.Model:
         zero = constant(operand(node, 2)) if op(node) in QDQ else np.zeros(1, np.int8)
         if node.op_type in _NOT_IN_TENSORRT or zero is None or zero.dtype != np.int8 or zero.any():
             raise OptionError(
-                f"TensorRT cannot take {name(node)!r} ({node.op_type}), which is the model's own quantization.",
+                f"TensorRT cannot take {name(node)!r} ({node.op_type}), of the model's own quantization.",
                 hint="Build the engine from the float model with calibration data, and export that.",
             )
     return model

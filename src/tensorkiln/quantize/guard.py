@@ -1,4 +1,4 @@
-"""The accuracy guard: moves the fewest and cheapest layers to float, until the engine is within its budget."""
+"""The accuracy guard: moves the fewest and cheapest layers to float that will meet the budget."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from tensorkiln.quantize.nodes import name
 Layers: TypeAlias = frozenset[str]
 
 _SEARCH_WORK = 3e12  # multiply-accumulates that ranking may spend; counted, not timed, so that builds repeat
-_WORK_PER_WEIGHT = 2000  # making an engine costs about as much as this many for each weight
 _PROBE_SAMPLES = 8
 _WORTH_MOVING = 0.85  # of the noise before
 _WITHIN_REACH = 1.75  # times an aim
@@ -86,7 +85,7 @@ class Guard:
         return self._fewest([unit for unit, _ in self._ranking], frozenset(), good)
 
     def approach(self, moved: Layers, allowances: Sequence[float]) -> Layers:
-        """Adds to `moved` for the sake of the aims, while the share of the work in float stays within an allowance.
+        """Adds to `moved` for the sake of the aims, up to an allowed share of the work in float.
 
         Each allowance after the first is spent only if the one before brought the aims within reach.
         """
@@ -126,7 +125,7 @@ class Guard:
         """The shortest run of `units` that will do, less those that turn out not to be needed."""
         count = bisect.bisect_left(range(len(units)), True, lo=1, key=lambda n: good(base.union(*units[:n])))
         moved = base.union(*units[:count])
-        making = _WORK_PER_WEIGHT * self.network.weights
+        making = self.network.making
         trial = making + self.network.work * (len(self.judge.judged) if self.judge else 1)
         tries = int(min(_RESTORING_WORK // trial, _RESTORING_TRIES))
         if good(moved):
@@ -147,7 +146,7 @@ class Guard:
     def _ranking(self) -> list[tuple[Layers, float]]:
         """Each unit with the noise that it causes when it alone is rounded, most noise for its cost first."""
         units, run = self._units(), self.network.work
-        making = _WORK_PER_WEIGHT * self.network.weights
+        making = self.network.making
         samples = int(min(max((_SEARCH_WORK / len(units) - making) // run, 1), _PROBE_SAMPLES))
         size = -(-len(units) // max(int(_SEARCH_WORK // (making + samples * run)), 16))
         units = [frozenset().union(*units[start : start + size]) for start in range(0, len(units), size)]

@@ -25,6 +25,7 @@ from tensorkiln.quantize.options import Range
 _LARGEST = 65504.0
 _SAFE = _LARGEST / 2  # unseen data may go further than calibration did
 _SMALLEST = 2.0**-14  # below it, half precision loses digits
+_WHOLE = 2048
 _LARGE_WEIGHTS = 1024
 _GROWING = ("Exp", "Cosh", "Sinh", "ReduceSum", "ReduceProd", "ReduceSumSquare", "ReduceL1", "CumSum")
 _BOUNDING = ("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Sqrt", "Log")
@@ -70,15 +71,15 @@ def unsafe_nodes(graph: ir.Graph, extremes: Mapping[str, Range]) -> dict[ir.Node
         if op(node) in QDQ | SHAPE_READERS or _runs_in_integers(node):
             wide.update({v: reason for v in node.outputs if (reason := _measured(v, extremes))})
         inherited = next((wide[value] for value in variables(node) if value in wide), "")
-        own = _misfit_constant(node)
+        own, tiny = _misfit_constant(node, large=True), _misfit_constant(node, large=False)
         for value in filter(is_float, node.outputs):
-            reason = _measured(value, extremes) or _whole_numbers(node)
+            reason = _measured(value, extremes) or _whole_numbers(node, extremes.get(name(value)))
             if name(value) not in extremes and not _is_ratio(node, wide):
                 reason = reason or _may_grow(node) or ((own or inherited) if op(node) in _CARRYING else "")
             if reason:
                 wide[value] = own = own or reason
-        if (own or inherited) and op(node) not in QDQ | SHAPE_READERS and not _runs_in_integers(node):
-            unsafe[node] = own or inherited
+        if (own or inherited or tiny) and op(node) not in QDQ | SHAPE_READERS and not _runs_in_integers(node):
+            unsafe[node] = own or tiny or inherited
     return _positions(graph) | unsafe
 
 
@@ -92,14 +93,14 @@ def _measured(value: ir.Value, extremes: Mapping[str, Range]) -> str:
     )
 
 
-def _misfit_constant(node: ir.Node) -> str:
+def _misfit_constant(node: ir.Node, large: bool) -> str:
     if op(node) in QDQ or op(node) == "Resize":
         return ""
     for slot, value in enumerate(node.inputs):
         if value is not None and is_float(value) and (array := constant(value)) is not None and array.size:
             peak = max(float(array.max()), -float(array.min()))
             harmless = op(node) == "Clip" or (op(node) in WEIGHTED and slot == 2 and peak < 1)
-            if not harmless and (not peak <= _LARGEST or 0 < peak < _SMALLEST):
+            if not harmless and (not peak <= _LARGEST if large else 0 < peak < _SMALLEST):
                 return f"its constant {name(value)!r} reaches {peak:.3g}, which FP16 cannot hold"
     return ""
 
@@ -113,12 +114,14 @@ def _may_grow(node: ir.Node) -> str:
     return ""
 
 
-def _whole_numbers(node: ir.Node) -> str:
+def _whole_numbers(node: ir.Node, extremes: Range | None) -> str:
+    if extremes is not None and max(map(abs, extremes)) <= _WHOLE / 2:
+        return ""
     source = node.inputs[0] if op(node) == "Cast" else None
     counts = op(node) == "Range" or (
         source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64)
     )
-    return f"{name(node)!r} gives whole numbers, which FP16 holds only up to 2048" if counts else ""
+    return f"{name(node)!r} gives whole numbers, which FP16 holds only up to {_WHOLE}" if counts else ""
 
 
 def _is_ratio(node: ir.Node, wide: Mapping[ir.Value, str]) -> bool:

@@ -30,7 +30,7 @@ _JUDGING_WORK = 1e11  # up to which samples join the held-out ones
 
 @dataclass(frozen=True)
 class Budget:
-    """The guard spends a little speed to bring a measure under `aim`, and any amount to keep it under `limit`."""
+    """The guard spends some speed to bring a measure under `aim`, and any to keep it under `limit`."""
 
     measure: str
     aim: float
@@ -171,7 +171,7 @@ def snr_db(signal: float, noise: float) -> float:
 
 
 def _thinned(array: Array) -> Array:
-    """A fixed random choice along the longest axis: even steps would meet only one phase of a pixel shuffle."""
+    """A fixed random choice along the longest axis: even steps may meet one phase of a pixel shuffle."""
     if array.size <= _MOST_VALUES:
         return array
     axis = int(np.argmax(array.shape))
@@ -237,7 +237,7 @@ class _Tally:
 
 
 def _class_drift(truth: Array, result: Array, axis: int) -> Array:
-    """The squared Hellinger distance between the class probabilities. Like a loss of top-1, it is second order."""
+    """The squared Hellinger distance of the class probabilities: second order, like a loss of top-1."""
     given = truth.min() >= 0 and np.allclose(truth.sum(axis), 1, atol=1e-2)
 
     def roots(array: Array) -> Array:

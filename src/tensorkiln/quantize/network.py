@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from tensorkiln.quantize.options import Compile, Feeds
 
 _SMALL_SHARE = 0.01
 _WORK_PER_VALUE = 80
+_WORK_PER_WEIGHT = 2000
+_WORK_PER_NODE = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -41,18 +44,24 @@ class Network:
     def candidates(self) -> list[str]:
         return [key for key in self.layers if key not in self.stays_float]
 
-    @property
+    @functools.cached_property
     def work(self) -> int:
-        """What one run costs on the CPU, in multiply-accumulates. Searches count this, so that builds repeat."""
+        """The cost of one run on the CPU, in multiply-accumulates. Searches count it, not time."""
         return sum(self.macs.values()) + _WORK_PER_VALUE * sum(map(math.prod, self.shapes.values())) + 1
 
-    @property
-    def weights(self) -> int:
-        return sum(layer.weight.size for layer in self.layers.values())
+    @functools.cached_property
+    def making(self) -> int:
+        """The cost of making an engine, in the same unit."""
+        weights = sum(layer.weight.size for layer in self.layers.values())
+        return _WORK_PER_WEIGHT * weights + _WORK_PER_NODE * len(self.model.graph)
+
+    @functools.cached_property
+    def _all_macs(self) -> int:
+        return max(sum(self.macs.values()), 1)
 
     def share(self, layers: Sequence[str] | frozenset[str]) -> float:
         """Their part of all multiply-accumulates."""
-        return sum(self.macs[key] for key in layers) / max(sum(self.macs.values()), 1)
+        return sum(self.macs[key] for key in layers) / self._all_macs
 
 
 def pin_layers(model: ir.Model, patterns: Sequence[str]) -> None:
@@ -61,7 +70,8 @@ def pin_layers(model: ir.Model, patterns: Sequence[str]) -> None:
     spellings = {
         node: [*node_names(node), *(one for v in node.outputs for one in names(v))] for node in nodes
     }
-    for pattern in patterns:
+    known = {one for each in spellings.values() for one in each}
+    for pattern in (part.strip() for one in patterns for part in ([one] if one in known else one.split(","))):
         exact = [node for node in nodes if pattern in spellings[node]]
         found = exact or [node for node in nodes if fnmatch.filter(spellings[node], pattern)]
         if not found:

@@ -38,6 +38,7 @@ class Observer:
 
     def __init__(self, model: ir.Model, watch: Watch, compile_graph: Compile) -> None:
         self._model, self._watch, self._compile = model, watch, compile_graph
+        self._watched = set(watch.tensors)
         probe = with_outputs(model, watch.tensors)
         editor = Editor(probe.graph)
         self._reduced: dict[str, list[str]] = {}
@@ -53,10 +54,7 @@ class Observer:
                 probe.graph.outputs.append(result)
                 self._reduced.setdefault(name(value), []).append(name(result))
         self._fetched = [
-            name(value) for value in activations(probe.graph) if name(value) not in self._reduced
-        ]
-        self._fetched = [
-            key for key in self._fetched if not any(key in pair for pair in self._reduced.values())
+            name(value) for value in activations(model.graph) if name(value) not in self._reduced
         ]
         self._run = compile_graph(probe)
 
@@ -78,7 +76,7 @@ class Observer:
         if not array.size:
             return
         low, high = float(array.min()), float(array.max())
-        watched = key in self._watch.tensors
+        watched = key in self._watched
         if math.isnan(high) or (watched and math.isinf(high - low)):
             self._explain(group)
         statistics.widen(key, low, high)
@@ -113,9 +111,9 @@ class Observer:
         array, row = results[key], 0
         if array.shape[:1] == (group.rows,):
             row = int(np.isfinite(array).reshape(group.rows, -1).all(axis=1).argmin())
+        what = "NaN" if np.isnan(array).any() else "infinite"
         raise CalibrationError(
-            f"{group.samples[row].label} makes tensor {key!r} {'NaN' if np.isnan(array).any() else 'infinite'} "
-            "in the FP32 model.",
+            f"{group.samples[row].label} makes tensor {key!r} {what} in the FP32 model.",
             hint="Check the preprocessing and the model's weights, or remove that sample.",
         )
 

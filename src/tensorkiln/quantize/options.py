@@ -12,7 +12,6 @@ from typing import Any, Protocol, TypeAlias
 
 import onnx_ir as ir
 
-from tensorkiln.engine.atomic import atomic_write
 from tensorkiln.engine.errors import OptionError, did_you_mean
 from tensorkiln.engine.schema import ShapeRange, TensorSpec
 from tensorkiln.engine.weights import Array
@@ -78,14 +77,7 @@ class PrecisionResult:
     report: dict[str, Any]
     samples: list[Feeds] = field(default_factory=list)  # real inputs, for checking the engine
     used_pictures: bool = False
-    new_cache: tuple[Path, bytes] | None = None
-
-    def write_cache(self) -> None:
-        """Writes the calibration cache if one was asked for and was absent. For when the build has succeeded."""
-        if self.new_cache:
-            path, content = self.new_cache
-            with atomic_write(path) as file:
-                file.write(content)
+    new_cache: tuple[Path, bytes] | None = None  # to write once the build has succeeded
 
 
 def _choice(name: str, value: object, choices: Sequence[str]) -> str:

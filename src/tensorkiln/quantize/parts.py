@@ -57,7 +57,7 @@ class Part:
 
 
 def judged_tensors(graph: ir.Graph) -> list[str]:
-    """The float outputs; but for one that depends on a choice, such as which boxes to keep, what is chosen from.
+    """The float outputs. For one that depends on a choice, as of boxes to keep, what is chosen from.
 
     After a choice, two good results need not line up row by row, so they cannot be subtracted.
     """

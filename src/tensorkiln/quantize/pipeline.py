@@ -6,17 +6,19 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.engine.errors import AccuracyError, CalibrationError, OptionError
+from tensorkiln.engine.atomic import require_writable
+from tensorkiln.engine.errors import CalibrationError
 from tensorkiln.engine.progress import KilnWarning, Progress, silent
 from tensorkiln.quantize import cache
+from tensorkiln.quantize.budget import checked_metric, enforce
 from tensorkiln.quantize.calibrate import Calibrator, counted
 from tensorkiln.quantize.drift import correct_drift
 from tensorkiln.quantize.emit import emit
@@ -32,10 +34,6 @@ from tensorkiln.quantize.samples import Samples
 from tensorkiln.quantize.tables import format_cache
 
 _FEW_SAMPLES = 10
-_METRIC_DROP = 0.01  # of FP32's score, when the user gives a metric and no max_drop
-# The share of the work that may be in float for the sake of an aim. Scores need more than most.
-_ALLOWANCES = {"detection": (0.24, 0.49)}
-_USUAL_ALLOWANCE = (0.095,)
 _MOVED = "the accuracy guard moved it to float"
 
 
@@ -52,6 +50,7 @@ def apply_precision(
     with contextlib.closing(Samples(model, options.shapes, options.read_picture)) as samples:
         if options.calibration is not None:
             samples.read(options.calibration, progress)
+            samples.fit_to(model, evaluate.compile)
         job = _Job(model, options, evaluate, progress, samples)
         result = job.int8() if precision == "int8" and not quantized else job.as_given(precision, quantized)
         return dataclasses.replace(
@@ -87,7 +86,7 @@ class _Job:
             judge = Judge(self.model, self.evaluate.compile, self.samples, judged, options.task)
         use_half(model, extremes)
         guard = self._guard(network, frozenset(), lambda _: model, judge, corrects=False)
-        accuracy = self._enforce(guard)[1]
+        accuracy = enforce(guard, options.max_drop)[1]
         calibration = self._ranges_report(extremes, extremes) | {"source": "data"} if extremes else None
         return PrecisionResult(model, precision, {"accuracy": accuracy, "calibration": calibration})
 
@@ -95,13 +94,16 @@ class _Job:
         options, samples = self.options, self.samples
         table = cache.read_table(options.cache)
         if not samples.all and table is None and not options.ranges:
-            absent = (
+            lacking = (
                 f" {cache.describe(options.cache)} is absent or empty." if options.cache is not None else ""
             )
             raise CalibrationError(
-                f"INT8 needs calibration data, a calibration cache or a model with Q/DQ nodes.{absent}",
+                f"INT8 needs calibration data, a calibration cache or a model with Q/DQ nodes.{lacking}",
                 hint="Give sample inputs with calibration= (--calib), or build in fp16, which needs none.",
             )
+        cache_path = None
+        if table is None and samples.all and isinstance(options.cache, str | os.PathLike):
+            require_writable(cache_path := Path(options.cache).expanduser())
         network = self._survey()
         calibrator = Calibrator(network, options, table, self.evaluate.compile, self.progress)
         if 0 < len(samples.all) < _FEW_SAMPLES:
@@ -119,18 +121,19 @@ class _Job:
             return model
 
         guard = self._guard(network, layers, make, judge, corrects=options.method == "auto")
-        moved, accuracy = self._enforce(guard)
+        moved, accuracy = enforce(guard, options.max_drop)
         accuracy["moved_to_float"] = [key for key in network.layers if key in moved]
         if moved == layers:
             why = "none met the accuracy budget" if layers else "the model has none that can"
             _warn(f"No layer runs in INT8: {why}. The engine's layers are in float.")
         report = {"method": options.method if judge else table and table.method, **calibration.report}
         report |= self._ranges_report(calibration.ranges, calibration.extremes)
-        new_cache = None
-        if judge and table is None and options.cache is not None and not isinstance(options.cache, bytes):
-            new_cache = Path(options.cache).expanduser(), format_cache(report["ranges"], options.method)
-        report_ = {"accuracy": accuracy, "calibration": report}
-        return PrecisionResult(guard.model(moved), "int8", report_, new_cache=new_cache)
+        return PrecisionResult(
+            guard.model(moved),
+            "int8",
+            {"accuracy": accuracy, "calibration": report},
+            new_cache=(cache_path, format_cache(report["ranges"], options.method)) if cache_path else None,
+        )
 
     def _survey(self) -> Network:
         first = next(self.samples.groups(self.samples.all), None)
@@ -149,68 +152,9 @@ class _Job:
                 return None
             return correct_drift(network, model, integers, self.samples, self.evaluate.compile, self.progress)
 
-        metric = self._metric()
+        metric = checked_metric(self.evaluate.metric) if self.evaluate.metric else None
         max_drop = None if metric else self.options.max_drop
         return Guard(network, layers, make, polish, judge, metric, max_drop, self.progress)
-
-    def _metric(self) -> Callable[[ir.Model], float] | None:
-        metric = self.evaluate.metric
-
-        def checked(model: ir.Model) -> float:
-            assert metric is not None
-            score: Any = metric(model)
-            if isinstance(score, str) or not hasattr(score, "__float__") or np.size(score) != 1:
-                raise OptionError(f"The metric returned a {type(score).__name__}.", hint="Return one number.")
-            number = float(score.item() if hasattr(score, "item") else score)
-            return -math.inf if math.isnan(number) else number
-
-        return None if metric is None else checked
-
-    def _enforce(self, guard: Guard) -> tuple[Layers, dict[str, Any]]:
-        """The layers to move to float, and the report. A budget that the user set must be met with some in INT8."""
-        max_drop, judge = self.options.max_drop, guard.judge
-        report: dict[str, Any] = {"measured": bool(judge or guard.metric)}
-        moved: Layers = frozenset()
-        if guard.metric is not None:
-            baseline = guard.metric(self.model)
-            if not math.isfinite(baseline):
-                raise OptionError(f"The metric gives {baseline} for FP32.", hint="Return a finite number.")
-            allowed = _METRIC_DROP * abs(baseline) if max_drop is None else max_drop
-
-            def is_good(layers: Layers) -> bool:
-                return baseline - guard.score(layers) <= allowed + 1e-12 * abs(baseline)
-
-            moved = guard.meet(is_good)
-            if not is_good(moved) or (moved and moved == guard.layers):
-                best = max(
-                    guard.score(layers) for layers in guard.scores if not layers or layers != guard.layers
-                )
-                raise _missed(
-                    f"the metric reached {best:.6g}, against {baseline:.6g} in FP32 and a max_drop of {allowed:.6g}"
-                )
-            report["metric"] = {"fp32": baseline, "engine": guard.score(moved), "max_drop": allowed}
-        elif judge is not None:
-            moved = guard.meet(lambda layers: guard.verdict(layers).within_limits)
-            met = guard.verdict(moved).within_limits
-            if max_drop is not None and (not met or (moved and moved == guard.layers)):
-                tried = (
-                    guard.verdict(layers) for layers in guard.verdicts if not layers or layers != guard.layers
-                )
-                raise _missed(f"at best, the {min(tried, key=lambda verdict: verdict.noise).describe()}")
-            if not met:
-                raise _missed(f"even in float, the {guard.verdict(moved).describe()}")
-            moved = guard.approach(moved, _ALLOWANCES.get(judge.task, _USUAL_ALLOWANCE))
-            guard.refine(moved)
-        elif max_drop is not None:
-            raise OptionError(
-                "max_drop needs something to measure.", hint="Give calibration data, or a metric."
-            )
-        if judge is not None:
-            verdict = guard.verdict(moved)
-            snr = min((finding.snr_db for finding in verdict.findings), default=0.0)
-            report |= {"task": judge.task, "samples": len(judge.judged), "snr_db": round(snr, 2)}
-            report["outputs"] = verdict.report()
-        return moved, report
 
     def _ranges_report(self, ranges: Mapping[str, Range], extremes: Mapping[str, Range]) -> dict[str, Any]:
         graph = self.model.graph
@@ -221,13 +165,6 @@ class _Job:
             },
             "ranges": {key: list(pair) for key, pair in cache.source_names(graph, finite).items()},
         }
-
-
-def _missed(reached: str) -> AccuracyError:
-    return AccuracyError(
-        f"The accuracy budget cannot be met: {reached}.",
-        hint="Raise max_drop, calibrate on data more like the real inputs, or build in a higher precision.",
-    )
 
 
 def _warn(message: str) -> None:

@@ -95,7 +95,7 @@ def place(network: Network, layers: frozenset[str], ranged: Container[str] | Non
 def _shortcuts(
     network: Network, layers: set[ir.Node], feeding: set[ir.Node], rounded: set[ir.Value]
 ) -> Iterator[ir.Value]:
-    """At an Add of two integer layers, only one can be fused with it. The shallower is stored, so it is rounded."""
+    """An Add of two integer layers fuses with only one. The shallower is stored, so it is rounded."""
     depth: dict[ir.Value, int] = {}
     fused_with: dict[ir.Value, ir.Node] = {}
     for node in network.model.graph:

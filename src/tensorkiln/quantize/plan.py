@@ -33,7 +33,7 @@ class Grid:
 
     @classmethod
     def covering(cls, low: float, high: float) -> Self:
-        """uint8 for a tensor that is never negative; else int8 with an even zero point, which GPUs add faster."""
+        """uint8 for a tensor that is never negative; else int8, with an even zero point for the GPU."""
         low, high = min(low, 0.0), max(high, 0.0)
         if high - low < _EMPTY_RANGE:
             return cls(1 / 255, 0, "uint8")

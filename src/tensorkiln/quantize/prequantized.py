@@ -31,7 +31,7 @@ def is_quantized(model: ir.Model) -> bool:
 
 
 def restate(model: ir.Model) -> None:
-    """Fused integer operators become Q/DQ, weights signed bytes with a scale for each channel, and biases float.
+    """Fused integer operators become Q/DQ, weights int8 with a scale for each channel, and biases float.
 
     What cannot be restated without changing a value stays as it is, and runs as float arithmetic.
     """
@@ -55,7 +55,7 @@ def restate(model: ir.Model) -> None:
 
 
 class _Stored:
-    """A dequantized constant: `levels` are the integers less their zero point, and `scale` broadcasts on them."""
+    """A dequantized constant: `levels` are its integers less the zero point; `scale` broadcasts."""
 
     def __init__(self, levels: Array, scale: Array) -> None:
         self.levels, self.scale = levels, scale

@@ -63,7 +63,7 @@ def entropy(histogram: Histogram, low: float, high: float) -> Range:
 
 
 def _divergences(counts: Array) -> Array:
-    """For each number of bins kept from 128 up: between the clipped bins, and the same merged into 128 levels."""
+    """For 128 bins kept and each number above: of the clipped bins from the same merged into 128 levels."""
 
     def running(values: Array) -> Array:
         return np.concatenate([[0], np.cumsum(values)])

@@ -35,7 +35,7 @@ class LayerInputs:
 
     @classmethod
     def of(cls, moments: Moments) -> Self:
-        """Fewer patches for each column give a less certain covariance, so it is pulled towards its diagonal."""
+        """The fewer patches there were, the more the covariance is pulled towards its diagonal."""
         if moments.gram is None:
             return cls(moments.mean)
         covariance = moments.covariance().astype(np.float64)
@@ -83,7 +83,7 @@ def round_weights(
 
 
 def _compensate(exact: Array, factors: Array, lower: Array) -> Array:
-    """Rounds the columns from last to first. Each makes up for the errors of those that it is correlated with."""
+    """Rounds the columns from last to first. Each makes up for the errors of those correlated with it."""
     groups, blocks, width, _ = lower.shape
 
     def by_block(matrix: Array, fill: float) -> Array:

@@ -13,12 +13,12 @@ from typing import IO
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.engine.errors import CalibrationError, WriteError
+from tensorkiln.engine.errors import CalibrationError, InputError, WriteError
 from tensorkiln.engine.progress import Progress
 from tensorkiln.engine.schema import ShapeRange, TensorSpec
 from tensorkiln.engine.weights import Array
 from tensorkiln.quantize.nodes import name, op
-from tensorkiln.quantize.options import Feeds, ReadPicture
+from tensorkiln.quantize.options import Compile, Feeds, ReadPicture
 from tensorkiln.quantize.sources import Batch, read_batches
 
 _RUN_BYTES = 1 << 16  # samples smaller than this share a run, where the batch is dynamic
@@ -78,6 +78,7 @@ class Samples:
         self.all: list[Sample] = []
         self._read_picture = read_picture
         self._by_row = _has_batch_axis(model, self.inputs)
+        self._most_rows = _MOST_IN_A_RUN
         self._spool: IO[bytes] | None = None
 
     def close(self) -> None:
@@ -89,6 +90,7 @@ class Samples:
             for label, feeds in self._split(batch):
                 self.all.append(self._keep(label, feeds, batch.picture))
                 progress("Reading calibration data", len(self.all), None)
+                batch.release()
         if not self.all:
             where = f" {data}" if isinstance(data, str | Path) else ""
             raise CalibrationError(
@@ -98,6 +100,15 @@ class Samples:
             )
         progress("Reading calibration data", len(self.all), len(self.all))
         self.all.sort()
+
+    def fit_to(self, model: ir.Model, compile_graph: Compile) -> None:
+        """Stops samples from sharing a run if the model fails on that: many are dynamic only in name."""
+        fewest, most = self._rows_in_a_run(self.all[0])
+        if most > fewest:
+            try:
+                compile_graph(model)(next(self.groups(self.all)).feeds)
+            except InputError:
+                self._most_rows = 1
 
     def groups(self, samples: Sequence[Sample]) -> Iterator[Group]:
         for _, alike in itertools.groupby(samples, key=lambda sample: sample.shapes):
@@ -119,7 +130,7 @@ class Samples:
         if spec.shape and isinstance(spec.shape[0], int):
             return spec.shape[0], spec.shape[0]
         fewest, most = (max(spec.range.min[0], 1), spec.range.max[0]) if spec.range else (1, _MOST_IN_A_RUN)
-        return fewest, max(fewest, min(most, _MOST_IN_A_RUN, _RUN_BYTES // max(sample.nbytes, 1)))
+        return fewest, max(fewest, min(most, self._most_rows, _RUN_BYTES // max(sample.nbytes, 1)))
 
     def _split(self, batch: Batch) -> Iterator[tuple[str, Feeds]]:
         stacks = {spec.name: self._stack(spec, batch.arrays[spec.name], batch.label) for spec in self.inputs}
@@ -236,7 +247,7 @@ def _fits(shape: tuple[int, ...], wanted: Sequence[int | str]) -> bool:
 
 
 def _converted(spec: TensorSpec, array: Array, label: str) -> Array:
-    """Converts by value within a kind. Integers for a float input are most often pixels that were not scaled."""
+    """Converts by value within a kind. Integers for a float input are most often unscaled pixels."""
     wanted = np.dtype(spec.dtype)
     with np.errstate(all="ignore"):
         converted = np.asarray(array, wanted)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import shutil
+import tempfile
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -20,6 +24,17 @@ from tensorkiln.engine.weights import Array
 from tensorkiln.quantize.options import Feeds, ReadPicture
 from tensorkiln.runtime.pictures import list_pictures
 
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    KeyError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+_LARGE_MEMBER = 1 << 24
 _FORMS = (
     "Give a folder or list of pictures, a .npy or .npz file, an array, a mapping of input names to arrays, "
     "or an iterable of arrays or mappings."
@@ -28,11 +43,24 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays as the user gave them. `label` says where they came from, and `picture` that they can be read again."""
+    """Arrays as the user gave them. `label` says where from, and `picture` where to read them again."""
 
     label: str
     arrays: Feeds
     picture: Path | None = None
+
+    def release(self) -> None:
+        """Hands back the pages of read-only mapped files, which would otherwise count as memory in use."""
+        for array in self.arrays.values():
+            owner: Any = array
+            while isinstance(owner, np.ndarray) and not (isinstance(owner, np.memmap) and owner.mode != "r"):
+                owner = owner.base
+            if (
+                isinstance(array, np.memmap)
+                and isinstance(owner, mmap.mmap)
+                and hasattr(mmap, "MADV_DONTNEED")
+            ):
+                owner.madvise(mmap.MADV_DONTNEED)
 
 
 def read_batches(
@@ -47,7 +75,7 @@ def read_batches(
         if len(inputs) != 1 or read_picture is None:
             raise CalibrationError(
                 f"{item} is a picture, but the model's inputs are {', '.join(repr(s.name) for s in inputs)}.",
-                hint="Pictures fit a model with one input. Give a .npz file or mappings with an array for each.",
+                hint="Pictures fit a model with one input. Give a .npz file, or mappings of arrays.",
             )
         try:
             yield Batch(label, {inputs[0].name: read_picture(item, inputs[0])}, item)
@@ -138,21 +166,31 @@ def _load_arrays(path: Path, inputs: Sequence[TensorSpec]) -> object:
         with loaded:
             names = [spec.name for spec in inputs]
             if loaded.files == [f"arr_{index}" for index in range(len(names))]:
-                return [loaded[key] for key in loaded.files]
-            return {key: loaded[key] for key in (names if set(names) <= set(loaded.files) else loaded.files)}
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        zipfile.BadZipFile,
-        zlib.error,
-        RuntimeError,
-        SyntaxError,
-    ) as error:
+                return [_member(loaded, key) for key in loaded.files]
+            return {
+                key: _member(loaded, key)
+                for key in (names if set(names) <= set(loaded.files) else loaded.files)
+            }
+    except OSError as error:
+        raise CalibrationError(
+            f"Cannot read {path}: {error.strerror or error}.",
+            hint="Check the file. A large .npz also needs room in the temporary folder (TMPDIR).",
+        ) from error
+    except _DAMAGE as error:
         raise CalibrationError(
             f"Cannot read {path} as NumPy arrays: it is damaged, or holds Python objects.",
             hint="Save arrays of numbers with numpy.save or numpy.savez.",
         ) from error
+
+
+def _member(archive: Any, key: str) -> Any:
+    """A large array of a .npz file is unpacked and mapped, so that it is never all in memory."""
+    if archive.zip.getinfo(f"{key}.npy").file_size < _LARGE_MEMBER or os.name != "posix":
+        return archive[key]
+    with archive.zip.open(f"{key}.npy") as packed, tempfile.NamedTemporaryFile() as file:
+        shutil.copyfileobj(packed, file)
+        file.flush()
+        return np.load(file.name, mmap_mode="r", allow_pickle=False)
 
 
 def _named_arrays(item: object, inputs: Sequence[TensorSpec], label: str) -> Feeds:
@@ -165,7 +203,7 @@ def _named_arrays(item: object, inputs: Sequence[TensorSpec], label: str) -> Fee
             item = {names[0]: next(iter(item.values()))}
         if missing := [key for key in names if key not in item]:
             raise CalibrationError(
-                f"{label} has no array for input {missing[0]!r}; it has {', '.join(map(repr, item)) or 'none'}.",
+                f"{label} has no array for input {missing[0]!r}; it has {list(item)[:8]}.",
                 hint=f"Name the arrays after the inputs. {did_you_mean(str(next(iter(item), '')), names)}",
             )
         return {key: _array(item[key], f"{label}, input {key!r},") for key in names}

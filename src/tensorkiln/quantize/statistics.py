@@ -164,7 +164,7 @@ class Moments:
 
 @dataclass
 class Statistics:
-    """By tensor name, but `moments` by layer name. `grids` has the steps that all of an input's values lie on."""
+    """By tensor name, but `moments` by layer name. `grids` has the steps that an input's values lie on."""
 
     samples: int = 0
     extremes: dict[str, Range] = field(default_factory=dict)

@@ -122,7 +122,7 @@ def _json_range(value: Any, unit: int) -> Range | None:
 
 
 def _flatbuffers(content: bytes, source: str) -> dict[str, Range]:
-    """ONNX Runtime's table: field 0 of the root is a vector of tables, each with a name and a number as text."""
+    """ONNX Runtime's table: field 0 of the root is a vector of tables, each of two strings."""
 
     def read(code: str, at: int) -> int:
         if at < 0:
