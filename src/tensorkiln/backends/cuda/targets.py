@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from tensorkiln.engine.errors import OptionError, did_you_mean
+from tensorkiln.engine.errors import OptionError
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ _KIB = 1024
 _TARGETS = {
     target.name: target
     for target in (
+        Target(60, 48 * _KIB, 56, 64),
+        Target(61, 48 * _KIB, 20, 128),
+        Target(70, 96 * _KIB, 80, 64),
         Target(75, 64 * _KIB, 40, 1024, "turing"),
         Target(80, 163 * _KIB, 108, 2048),
         Target(86, 99 * _KIB, 68, 1024),
@@ -45,7 +48,20 @@ _TARGETS = {
 TARGETS = tuple(_TARGETS)
 
 
+_OLD_DRIVER = "its newest driver is older than CUDA 13, which the runtime needs"
+_REFUSED = {
+    **dict.fromkeys(("sm_53", "sm_62", "sm_72"), f"This Jetson cannot run GPU engines: {_OLD_DRIVER}."),
+    **dict.fromkeys(
+        ("sm_50", "sm_52"), "Maxwell cards cannot run GPU engines: Triton does not compile for them."
+    ),
+}
+
+
 def find_target(name: str) -> Target:
+    if name in _REFUSED:
+        raise OptionError(_REFUSED[name], hint="The same engine runs on its CPU: use --device cpu.")
     if name not in _TARGETS:
-        raise OptionError(f"There are no kernels for the target {name!r}.", hint=did_you_mean(name, TARGETS))
+        raise OptionError(
+            f"The compiler has no target {name!r}.", hint=f"The choices are {', '.join(TARGETS)}."
+        )
     return _TARGETS[name]

@@ -31,6 +31,12 @@ def saturate(x):
 
 
 @triton.jit
+def saturate_singly(x):
+    """Takes the place of `saturate` before sm_72."""
+    return libdevice.rint(tl.minimum(tl.maximum(x, -128.0), 127.0)).to(tl.int8)
+
+
+@triton.jit
 def int8_to_float(q):
     """Goes through int32, because the direct conversion runs on the slow unit.
 

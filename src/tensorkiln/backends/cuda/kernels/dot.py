@@ -1,12 +1,12 @@
 """Matrix products on tensor cores. A convolution is one whose left side is read straight from the picture.
 
-Triton serves every GPU from sm_80 on. CUDA C++ is faster on Hopper, and the only way to Turing's tensor cores.
+Triton serves every GPU from sm_80 on. CUDA C++ is faster on Hopper, and reaches Turing's tensor cores.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import TypeAlias
 
@@ -28,7 +28,12 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     own = _native(_NATIVE[target.native], step, target, dims) if target.native else []
     if own and target.native == "turing":
         return own
-    pairs = itertools.zip_longest(own, triton_dot.tactics(step, target, dims))
+    kinds: list[Sequence[Tactic]] = [own, triton_dot.tactics(step, target, dims)]
+    # Where there is little to do, one copying warpgroup is too slow a start unless it has a halo to copy.
+    small = step.size.evaluate(dims) < 4096 * target.processors
+    if small and not (own and isinstance(own[0], hopper.Tactic) and own[0].halo):
+        kinds.reverse()
+    pairs = itertools.zip_longest(*kinds)
     return [tactic for pair in pairs for tactic in pair if tactic is not None]
 
 

@@ -53,6 +53,8 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     groups = (step.batch, step.rows, step.columns, step.main.depth, step.main.depth[-1:])
     batch, m, n, k, run = (max(extent_of(axes).evaluate(dims), 1) for axes in groups)
     problem = _Problem(batch, m, n, k, run, np.dtype(step.main.left.dtype).itemsize)
+    if target.arch < 80:
+        return [Tactic(*tile, 16, 4, 1, early=False) for tile in _plain_tiles(problem, target)]
     least = max(32 // problem.itemsize, 16)
     depths = [size for size in (16, 32, 64, 128, 256, 512) if least <= size <= max(power_of_two(k), least)]
     costs = {}
@@ -72,6 +74,15 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     return sorted(costs, key=costs.__getitem__)
 
 
+def _plain_tiles(problem: _Problem, target: Target) -> list[tuple[int, int]]:
+    """With no tensor cores: the largest tile that still gives every processor work, and then the others."""
+    tiles = [
+        (m, n) for m, n in ((128, 64), (64, 64), (64, 32), (64, 16), (32, 16)) if n < max(2 * problem.n, 17)
+    ]
+    work = problem.batch * problem.m * problem.n / target.processors
+    return sorted(tiles, key=lambda tile: max(tile[0] * tile[1] - work, 0))
+
+
 def _shared_bytes(problem: _Problem, tactic: Tactic) -> int:
     copies = 2 if problem.itemsize == 4 else 1  # FP32 is split into two TF32 parts
     return (tactic.stages + copies - 1) * tactic.k * (tactic.m + tactic.n) * problem.itemsize
@@ -88,13 +99,12 @@ def _cycles(problem: _Problem, tactic: Tactic, target: Target) -> float:
     )
     products = area * depth_bytes * (3 if problem.itemsize == 4 else 1) / target.int8_macs
     copies = (tactic.m + tactic.n) * depth_bytes / 48
-    loop = max(products * (2 if tactic.m < 64 else 1), copies) + passes * (
-        20 if problem.run % tactic.k == 0 else 40
-    )
+    addresses = passes * (20 if problem.run % tactic.k == 0 else 40)
+    loop = max(products * (2 if tactic.m < 64 else 1), copies) + addresses
     busy = loop + area / 16 + 150
     alone = 1500 + loop + passes * (40 + 300 / max(tactic.stages - 1, 1)) + area * 12 / threads
     each = math.ceil(blocks / target.processors)
-    # A block that is alone on its processor hides nothing, and only tiles of 64 rows get the fastest products.
+    # A block alone on its processor hides nothing, and only tiles of 64 rows get the fastest products.
     penalty = (
         (1 + (registers > 255)) * (1.3 if resident < 2 and each > 1 else 1) * (1.1 if tactic.m < 64 else 1)
     )
@@ -146,11 +156,18 @@ def _accumulate(
 ) -> None:
     dtype = product.left.dtype
     zero = literal(0, dtype)
-    fp32 = 'input_precision="tf32x3"' if target.arch >= 80 else 'input_precision="ieee"'
-    option = {"int8": "out_dtype=tl.int32", "float32": fp32}.get(dtype, "")
     with source.loop(ceil_div(extent_of(product.depth), expr(width))) as step:
         across = loop_side(source, f"{name}a", product.depth, step, width, 1)
         down = loop_side(source, f"{name}b", product.depth, step, width, 0)
         left = Tile(source, rows, across, fixed).whole(product.left, zero)
         right = Tile(source, down, columns, fixed).whole(product.right, zero)
-        source.line(f"acc = tl.dot({left}, {right}, acc, {option})")
+        source.line("acc = " + _instruction(dtype, target).format(left, right))
+
+
+def _instruction(dtype: str, target: Target) -> str:
+    if target.arch >= 80:
+        option = {"int8": "out_dtype=tl.int32", "float32": 'input_precision="tf32x3"'}.get(dtype, "")
+        return f"tl.dot({{}}, {{}}, acc, {option})"
+    # Triton has no tensor cores here, and no integer product. The sums of one pass are exact in FP32.
+    product = 'tl.dot({}.to(tl.float32), {}.to(tl.float32), input_precision="ieee")'
+    return f"acc + {product}.to(acc.dtype)"

@@ -1,9 +1,9 @@
 """Makes the padding of an INT8 convolution stand for a real zero.
 
-A load that fills with anything but 0 cannot be an asynchronous copy, and halves the speed. So the main product
-reads 0 outside the picture, and the sum starts from what is then missing: the zero point times the weights of
-the taps that are outside. That is itself a small, exact int8 product, of a row that marks those taps with the
-digits of each tap's sum of weights.
+A load in Triton that fills with anything but 0 cannot be an asynchronous copy, and halves the speed. So the
+main product reads 0 outside the picture, and the sum starts from what is then missing: the zero point times
+the weights of the taps that are outside. That is itself a small, exact int8 product, of a row that marks
+those taps with the digits of each tap's sum of weights.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _BASE = 127
 def outside_sums(
     weights: Array, slides: Sequence[Slide], sizes: Shape, pixel: Index, output: Expr
 ) -> Product | None:
-    """The sum of the weights of `output` over the taps that fall outside at `pixel`. None if none ever does."""
+    """The sum of the weights of `output` over the taps outside at `pixel`. None if none ever is."""
     kind, tables = expr(0), []
     for slide, size, at in zip(slides, sizes, pixel, strict=True):
         cuts = [_cut(slide, -slide.source(at, 0)), _cut(slide, slide.source(at, slide.taps - 1) - size + 1)]
@@ -60,7 +60,7 @@ def outside_sums(
 
 
 def _cut(slide: Slide, overshoot: Expr) -> tuple[Expr, int]:
-    """How many taps are lost at one end when the window passes it by `overshoot`, and the most there can be."""
+    """How many taps are lost when the window passes one end by `overshoot`, and the most there can be."""
     if never_negative(-overshoot):
         return expr(0), 0
     furthest = bound(overshoot, upper=True)

@@ -22,7 +22,6 @@ from tensorkiln.backends.cuda.program.scalar import (
     load,
     result,
     unproved,
-    widen,
     within,
 )
 from tensorkiln.backends.cuda.program.steps import Dot, Product, Sliding, Store
@@ -180,15 +179,14 @@ def _depthwise(node: Node, conv: Convolution) -> Tensor:
     recipe = conv.weights.recipe.then("reshape", outputs, *kernel).then(
         "transpose", *range(1, len(kernel) + 1), 0
     )
-    weights = constant(recipe.then("cast", dtype="float32"))
+    weights = constant(recipe.then("cast", dtype=conv.dtype))
+    wide = "float32" if conv.grid is None else "int32"
 
     def term(index: Index, tap: Index) -> Scalar:
         source = sources(conv.slides, index[2:], tap)
         value = x.at((index[0], index[1] // (outputs // conv.groups), *source))
         value = within(inside(source, x.shape[2:]), value, conv.real_zero)
-        return cast(widen(value), "float32") * load(
-            weights, (*tap, index[1])
-        )  # exact for up to 1,000 int8 taps
+        return cast(value, wide) * cast(load(weights, (*tap, index[1])), wide)
 
     sums = over_window(node.builder, "add", conv.shape, kernel, term)
     return node.builder.keep(Tensor(conv.shape, lambda index: _real(conv, sums.at(index), index[1])))

@@ -87,7 +87,7 @@ def _transposed_extent(node: Node, axis: int, stride: int, span: int) -> tuple[E
 def _phase_weights(
     weights: Weights, groups: int, strides: list[int], dilations: list[int], by_phase: bool
 ) -> Weights:
-    """From [channels, outputs of a group, *taps] to the weights of a convolution with a channel for each phase."""
+    """From [channels, outputs of a group, *taps] to a convolution's, with a channel for each phase."""
     channels, outputs, *taps = weights.shape
     rank, phases, scales = len(taps), math.prod(strides), weights.scales
     if (

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from tensorkiln.backends.cuda.program.storage import Recipe
 from tensorkiln.engine.weights import Array, StepKind
+from tensorkiln.graph import attribute
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def weights_of(value: ir.Value | None) -> Weights | None:
 
 def _dequantized(node: ir.Node, levels: Weights) -> Weights | None:
     given = [value.const_value for value in node.inputs[1:] if value is not None]
-    if any(tensor is None for tensor in given) or node.attributes.get_int("block_size", 0):
+    if any(tensor is None for tensor in given) or attribute(node, "block_size", 0):
         return None
     shape = [1] * len(levels.shape)
     arrays = [tensor.numpy() for tensor in given if tensor is not None]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from tensorkiln.backends.cuda.program.index import recombine
 from tensorkiln.backends.cuda.program.inversion import invert
 from tensorkiln.backends.cuda.program.scalar import Scalar, cast, rewrite, unproved, walk
-from tensorkiln.backends.cuda.program.steps import Map, Program, Step, Store
+from tensorkiln.backends.cuda.program.steps import Dot, Map, Program, Step, Store
 from tensorkiln.backends.cuda.program.storage import Stored, inside
 
 MOST_STORES = 4
@@ -59,6 +59,19 @@ def fuse(program: Program) -> None:
             del place[reader]
             break
     program.steps = drop_unused(sorted(place, key=place.__getitem__))
+    _alternate(program.steps)
+
+
+def _alternate(steps: list[Step]) -> None:
+    """Each product runs the other way from the step that wrote its largest input."""
+    backwards: set[Stored] = set()
+    for step in steps:
+        if isinstance(step, Dot):
+            inputs = (stored for stored in step.reads() if stored.recipe is None)
+            step.backwards = (
+                max(inputs, key=lambda stored: stored.nbytes.usual, default=None) not in backwards
+            )
+            backwards.update(step.writes() if step.backwards else ())
 
 
 def drop_unused(steps: list[Step]) -> list[Step]:
@@ -84,7 +97,7 @@ def _moved_stores(reader: Map, writer: Step) -> list[Store] | None:
     links = [load for load in reader.loads() if load.stored in written]
     if not links or len(written) != len(writer.stores) or len(writer.stores) >= MOST_STORES:
         return None
-    if isinstance(writer, Map) and writer.overwrites:
+    if not writer.takes_epilogue or (isinstance(writer, Map) and writer.overwrites):
         return None
     source = written[links[0].stored]
     if reader.size.usual * LEAST_SHARE < writer.size.usual or reader.size.usual > writer.size.usual:

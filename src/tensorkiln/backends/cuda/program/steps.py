@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from tensorkiln.backends.cuda.program.index import Expr, Index, Var, expr, product
-from tensorkiln.backends.cuda.program.scalar import Scalar, loads, position
-from tensorkiln.backends.cuda.program.storage import Stored
+from tensorkiln.backends.cuda.program.scalar import Scalar, loads, position, walk
+from tensorkiln.backends.cuda.program.storage import Stored, holders
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Store:
 
 @dataclass(eq=False, kw_only=True)
 class Step:
+    takes_epilogue: ClassVar[bool] = True
+
     axes: tuple[Var, ...]
     stores: list[Store]
     layers: list[str] = field(default_factory=list)
@@ -35,12 +38,25 @@ class Step:
         """The values that the step's own loop reads."""
         return ()
 
-    def loads(self) -> list[Scalar]:
+    def loop(self) -> tuple[Var, ...]:
+        """The axes of the step's own loop."""
+        return ()
+
+    def _roots(self) -> list[Scalar]:
         places = (position(at) for store in self.stores for at in store.index + store.limits)
-        return loads(*self.operands(), *(store.value for store in self.stores), *places)
+        return [*self.operands(), *(store.value for store in self.stores), *places]
+
+    def loads(self) -> list[Scalar]:
+        return loads(*self._roots())
 
     def reads(self) -> list[Stored]:
-        return list(dict.fromkeys(load.stored for load in self.loads()))
+        """What it loads, and the tensors that hold its sizes where those depend on the data."""
+        values = walk(*self._roots())
+        loaded = [value.stored for value in values if value.op == "load"]
+        sizes = [axis.extent for axis in self.axes + self.loop()]
+        sizes += [at for value in values for at in value.index]
+        sizes += [size for stored in {*loaded, *self.writes()} for size in stored.shape]
+        return list(dict.fromkeys([*loaded, *holders(sizes)]))
 
     def writes(self) -> list[Stored]:
         return list(dict.fromkeys(store.target for store in self.stores))
@@ -83,6 +99,9 @@ class Reduce(Step):
     def operands(self) -> tuple[Scalar, ...]:
         return (self.body,)
 
+    def loop(self) -> tuple[Var, ...]:
+        return self.window
+
 
 @dataclass(frozen=True)
 class Product:
@@ -93,18 +112,36 @@ class Product:
     right: Scalar
 
 
+@dataclass(frozen=True)
+class Sliding:
+    """The left side of a 2-D convolution of stride 1: `source` at any `pixel` of the padded picture.
+
+    `shared` is how much padding each axis has at both of its ends.
+    """
+
+    pixel: tuple[Var, ...]
+    source: Scalar
+    dilations: tuple[int, ...]
+    shared: tuple[int, ...]
+
+
 @dataclass(eq=False, kw_only=True)
 class Dot(Step):
     """A matrix product on tensor cores: its left side varies with `rows`, and its right with `columns`.
 
-    The other axes are a batch. The result is `main`, plus `start` times `start_factor`.
+    The other axes are a batch. Outside its limits, the left side counts as `padding`. A kernel that
+    reads 0 there instead makes up for it by starting from `start` times `padding`.
+
+    A step that goes `backwards` may begin with its last rows, which its producer has just left in the cache.
     """
 
     rows: tuple[Var, ...]
     columns: tuple[Var, ...]
     main: Product
     start: Product | None = None
-    start_factor: int = 1
+    padding: int = 0
+    sliding: Sliding | None = None
+    backwards: bool = False
 
     @property
     def batch(self) -> tuple[Var, ...]:
@@ -113,6 +150,9 @@ class Dot(Step):
     def operands(self) -> tuple[Scalar, ...]:
         start = (self.start.left, self.start.right) if self.start else ()
         return (self.main.left, self.main.right, *start)
+
+    def loop(self) -> tuple[Var, ...]:
+        return self.main.depth
 
     def fills_padding(self, store: Store) -> bool:
         return len(self.columns) == 1 and _runs_along(store, self.columns[0])

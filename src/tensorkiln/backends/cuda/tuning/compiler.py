@@ -23,6 +23,7 @@ from tensorkiln.engine.memory import available_host_memory
 from tensorkiln.engine.progress import Progress
 
 _COMPILERS = {"triton": f"{__package__}.triton_process", "c++": f"{__package__}.nvrtc_process"}
+_KERNELS_A_WORKER = {"c++": 2, "triton": 4}  # starting one takes about as long as compiling so many
 _SECONDS = 600
 _IDLE_SECONDS = 20
 _WORKER_BYTES = 600 << 20
@@ -48,14 +49,18 @@ def compile_kernels(texts: Iterable[KernelText], progress: Progress) -> dict[Ker
         else:
             header, _, packed = content.partition(b"\n")
             results[text] = Kernel(**json.loads(header), cubin=zlib.decompress(packed))
-    missing.sort(key=lambda text: -len(text.text))
-    threads = ThreadPoolExecutor(_worker_count())
-    try:
-        for done, (text, result) in enumerate(zip(missing, threads.map(_compile, missing), strict=True)):
-            results[text] = result
-            progress("Compiling kernels", done + 1, len(missing))
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+    done = 0
+    for language, worth in _KERNELS_A_WORKER.items():
+        own = sorted(
+            (text for text in missing if text.language == language), key=lambda text: -len(text.text)
+        )
+        threads = ThreadPoolExecutor(min(_worker_count(), len(own) // worth + 1))
+        try:
+            for text, result in zip(own, threads.map(_compile, own), strict=True):
+                results[text], done = result, done + 1
+                progress("Compiling kernels", done, len(missing))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
     return results
 
 

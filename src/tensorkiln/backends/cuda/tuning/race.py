@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.resources
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -36,7 +39,7 @@ class Referee:
     def key(self, first: Candidate, dims: Mapping[str, int]) -> str:
         tensors = [each for each in first.arguments if isinstance(each, Stored)]
         sizes = [[size.evaluate(dims) for size in stored.room] for stored in tensors]
-        return cache.key_of(self.card, toolchain(), first.kernel, sizes)
+        return cache.key_of(self.card, toolchain(), _generator(), first.kernel, sizes)
 
     def recall(self, key: str) -> dict[str, float] | None:
         """The microseconds of each tactic that passed."""
@@ -54,7 +57,11 @@ class Referee:
                 product(stored.room).evaluate(dims),
                 stored.content,
                 stored in written,
-                [shape[axis].evaluate(dims) for axis in stored.order[-1:] for shape in (stored.shape, stored.room)],
+                [
+                    shape[axis].evaluate(dims)
+                    for axis in stored.order[-1:]
+                    for shape in (stored.shape, stored.room)
+                ],
             )
             for stored in tensors
         ]
@@ -85,6 +92,13 @@ class Referee:
         if times:
             cache.remember("timings", key, json.dumps(times).encode())
         return times
+
+
+@functools.cache
+def _generator() -> str:
+    """Changes whenever other tactics may be on offer."""
+    folder = Path(str(importlib.resources.files("tensorkiln.backends.cuda.kernels")))
+    return cache.key_of([path.read_bytes() for path in sorted(folder.rglob("*.py"))])
 
 
 def majority(outcomes: Mapping[str, Outcome]) -> list[str]:

@@ -135,17 +135,20 @@ def _time(contests: Sequence[_Contest], target: Target, referee: Referee, progre
         if len(usable := _usable(contest, kernels, target)) > 1:
             times[key] = referee.race(key, contest.step, usable, contest.dims)
     for key, group in alike.items():
-        ranked = sorted((times[key] or {}).items(), key=lambda entry: entry[1])
         for contest in group:
-            contest.offered = _in_order(contest, contest.entrants, [tactic for tactic, _ in ranked], target)
+            contest.offered = _in_order(contest, contest.entrants, times[key], target)
     if races:
         progress("Timing tactics", len(races), len(races))
 
 
 def _in_order(
-    contest: _Contest, written: list[Candidate], tactics: Sequence[str], target: Target
+    contest: _Contest, written: list[Candidate], times: Mapping[str, float] | None, target: Target
 ) -> Iterator[Candidate]:
-    for tactic in tactics:
+    """The tactics that passed their race, fastest first. With no race, all of them."""
+    if times is None:
+        yield from candidates(contest.step, target, contest.dims)
+        return
+    contest.failure = "every tactic failed on the GPU"
+    for tactic in sorted(times, key=times.__getitem__):
         known = [candidate for candidate in written if candidate.tactic == tactic]
         yield from known or candidates(contest.step, target, contest.dims, tactic)
-    yield from candidates(contest.step, target, contest.dims)

@@ -69,7 +69,7 @@ def answer(index: int, operands: list[Operand] | None, trial: Trial) -> Outcome:
 
 
 def _time(node: Node, length: int, repeats: int) -> float:
-    """A chain hides the cost of starting a graph, and lets each launch start early as it will in an engine."""
+    """A chain hides the cost of starting a graph, and lets each launch start early, as in an engine."""
     chain = [dataclasses.replace(node, after=[step - 1] if step else []) for step in range(length)]
     with Graph(node.function.device, chain) as graph:
         return max(graph.time(repeats=repeats, warmup=1) / length, 0.01)
@@ -100,7 +100,9 @@ def _sample(operand: Operand, buffer: Buffer) -> Array:
     used, room = operand.line or (1, 1)
     return np.concatenate(
         [
-            buffer.download((count,), operand.dtype, start * itemsize)[(start + np.arange(count)) % room < used]
+            buffer.download((count,), operand.dtype, start * itemsize)[
+                (start + np.arange(count)) % room < used
+            ]
             for start in sorted({0, (operand.count - count) // 2, operand.count - count})
         ]
     )

@@ -29,6 +29,8 @@ def compile_text(kernel: KernelText) -> Any:
     path = "<tensorkiln kernel>"
     linecache.cache[path] = (len(kernel.text), None, kernel.text.splitlines(keepends=True), path)
     names = {**vars(device), "__name__": device.__name__}
+    if kernel.arch < 72:
+        names["saturate"] = device.saturate_singly
     exec(compile(kernel.text, path, "exec"), names)
     function = triton.jit(names[kernel.name])
     aligned = {

@@ -1,4 +1,4 @@
-"""Matrix products in CUDA C++, for what Triton cannot express: Hopper's full speed, and Turing's tensor cores.
+"""Matrix products in CUDA C++, for Hopper's full speed and for Turing's tensor cores.
 
 A header holds each main loop. A generated `struct Step` tells it where the operands are, and what to do with
 the sums.

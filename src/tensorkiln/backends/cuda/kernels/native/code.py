@@ -1,4 +1,4 @@
-"""Writes positions and values as C++ for one thread. As with Triton's text, no text of a model can reach it."""
+"""Writes positions and values as C++ for one thread. No text of a model can reach it."""
 
 from __future__ import annotations
 
@@ -183,7 +183,8 @@ class Body:
                 return self.integer(self.placed(value.index[0]))
             case "load":
                 test = self.test(self.limits(inside(value.index, value.stored.room)))
-                return f"{test} ? read({self.address(value.stored, self.placed(value.stored.offset(value.index)))}) : 0"
+                offset = self.placed(value.stored.offset(value.index))
+                return f"{test} ? read({self.address(value.stored, offset)}) : 0"
             case "cast" if value.args[0].op == "saturate" and value.dtype == "float32":
                 return f"level({self.value(value.args[0].args[0])})"
             case "dequantize":

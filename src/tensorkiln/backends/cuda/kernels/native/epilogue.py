@@ -47,11 +47,10 @@ class Epilogue:
     def widest(cls, step: Dot, rows: Rows, tile_n: int) -> Epilogue:
         """The one whose stores are the widest vectors. Where none is a vector, runs are of four."""
         width = min(max(lanes(stored.dtype) for stored in step.writes()), tile_n // 4)
-        widths = [size for size in (16, 8, 4, 2) if size <= width]
-        options = (cls(step, rows, size) for size in widths)
-        return next((each for each in options if any(map(each._stored_as_vector, step.stores))), None) or cls(
-            step, rows, min(4, tile_n // 4)
-        )
+        for size in (16, 8, 4, 2):
+            if size <= width and any(map((epilogue := cls(step, rows, size))._stored_as_vector, step.stores)):
+                return epilogue
+        return cls(step, rows, min(4, tile_n // 4))
 
     @property
     def has_constant_columns(self) -> bool:
@@ -92,37 +91,26 @@ class Epilogue:
         ends = [] if columns <= self._run.extent.usual * self.width else [f"(run < {self._run.extent})"]
         row = [f"int {name.name} = {body.integer(value)};" for name, value in self._rows.names.items()]
         wanted = " & ".join([body.test(unproved(self._rows.limits)), *ends])
-        return "\n".join(
-            [
-                *self._reader(
-                    arguments, "Columns", "columns(int batch, int run", [], " & ".join(ends), by_row=False
-                ),
-                *self._reader(
-                    arguments, "Fetched", "fetch(int batch, int m, int run", row, wanted, by_row=True
-                ),
-                function(
-                    "void finish(int batch, int m, int run, const Sum (&sums)[V], const Columns& c, const Fetched& f)",
-                    [*row, f"bool wanted = {wanted};", *self._finish(arguments)],
-                ),
-            ]
-        )
+        sums = "const Sum (&sums)[V], const Columns& c, const Fetched& f"
+        finish = [*row, f"bool wanted = {wanted};", *self._finish(arguments)]
+        members = [
+            *self._reader(arguments, [], " & ".join(ends) or "true", by_row=False),
+            *self._reader(arguments, row, wanted, by_row=True),
+            function(f"void finish(int batch, int m, int run, {sums})", finish),
+        ]
+        return "\n".join(members)
 
-    def _reader(
-        self, arguments: Arguments, kind: str, header: str, start: list[str], wanted: str, *, by_row: bool
-    ) -> list[str]:
-        body, members, lines = Body(arguments, {}), [], []
+    def _reader(self, arguments: Arguments, start: list[str], wanted: str, *, by_row: bool) -> list[str]:
+        kind, header = ("Fetched", "fetch(int batch, int m") if by_row else ("Columns", "columns(int batch")
+        body, members, lines = Body(arguments, {}), [], list(start)
         for load, held in self._held.items():
             if held.by_row == by_row:
-                test, address = body.test(held.access.limits), body.address(load.stored, held.access.offset)
                 members.append(f"Vector<{load.dtype}, V> {held.name};")
+                read = f"{'stream' if by_row else 'load'}({body.address(load.stored, held.access.offset)})"
                 lines.append(f"to.{held.name}.clear();")
-                lines.append(
-                    f"if ({test} & {wanted or 'true'}) to.{held.name}.{'stream' if by_row else 'load'}({address});"
-                )
-        return [
-            f"  struct {kind} {{ {' '.join(members)} }};",
-            function(f"void {header}, {kind}& to)", start + lines),
-        ]
+                lines.append(f"if ({body.test(held.access.limits)} & {wanted}) to.{held.name}.{read};")
+        struct = f"  struct {kind} {{ {' '.join(members)} }};"
+        return [struct, function(f"void {header}, int run, {kind}& to)", lines)]
 
     def _provided(self, value: Scalar) -> str | None:
         if value.op == "result":

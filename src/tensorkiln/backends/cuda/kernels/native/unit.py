@@ -25,7 +25,9 @@ class Unit:
 
     def candidate(self, arguments: Arguments, blocks: Expr, tactic: str, arch: int) -> Candidate:
         name, declarations = f"{self.header}_{self.dtype}", arguments.declarations
-        values = [declaration.split()[1] for declaration in declarations] + [f"*{p}" for p in arguments.counts]
+        values = [declaration.split()[1] for declaration in declarations] + [
+            f"*{p}" for p in arguments.counts
+        ]
         lines = [
             f'#include "{self.header}.cuh"',
             "struct Step {",
