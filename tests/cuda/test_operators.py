@@ -93,6 +93,18 @@ def test_pools(gpu, op, settings):
     agrees(lambda b, x: b(op, x, **settings), X)
 
 
+@pytest.mark.parametrize("tactic", [1, 3, 5])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_neighbours_in_a_window_share_their_loads(gpu, tactic, stride):
+    def function(b, x):
+        settings = {"pads": [1, 1, 1, 1], "strides": [stride] * 2, "group": 10}
+        return b("Conv", b("Transpose", x, perm=[0, 3, 1, 2]), noise(10, 1, 3, 3), noise(10), **settings)
+
+    with nth_tactic(tactic):
+        (task,) = agrees(lambda b, x: b("Transpose", function(b, x), perm=[0, 2, 3, 1]), noise(2, 5, 7, 10))
+    assert " by " in task.launches[0].tactic or (stride, tactic) == (2, 5)
+
+
 def test_a_quantized_max_pool_is_exact(gpu):
     settings = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}
 
@@ -151,7 +163,7 @@ def test_group_normalization(gpu):
     agrees(lambda b, x: b("GroupNormalization", x, noise(6), noise(6), num_groups=2), noise(2, 6, 5, 7))
 
 
-PLACES = ints(4, -1, 0, 2, -5, 3).reshape(2, 3)
+PLACES = ints(4, -1, 0, 1, -5, 3).reshape(2, 3)
 
 
 @each(

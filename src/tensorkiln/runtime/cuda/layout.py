@@ -64,7 +64,7 @@ class Layout:
         self.part = self._largest_part()
 
     def _largest_part(self) -> int | None:
-        """How many samples run at once, in parts that are about equal. None where all fit under the ceiling."""
+        """How many samples run at once, in parts of about one size. None where all fit in the workspace."""
         segment, ceiling = self.segment, self.segment.ceiling
         if ceiling is None or self.arena_bytes <= ceiling:
             return None

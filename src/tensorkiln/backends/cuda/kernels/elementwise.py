@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,10 +11,14 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.kernels.access import narrowest, offsets, run_together
 from tensorkiln.backends.cuda.kernels.source import Candidate, Source
 from tensorkiln.backends.cuda.kernels.tile import Tile, extent_of, power_of_two, side
+from tensorkiln.backends.cuda.kernels.unrolling import patches, unrolled
 from tensorkiln.backends.cuda.program.combining import Combining
 from tensorkiln.backends.cuda.program.index import Var, bound, ceil_div, unflatten
 from tensorkiln.backends.cuda.program.steps import Map
 from tensorkiln.backends.cuda.targets import Target
+
+_PATCH_VECTOR = 4  # with wider vectors the sums of a patch would not fit in registers
+_PATCH_WORTH = 16384  # positions for each processor, below which patches leave too few threads
 
 
 @dataclass(frozen=True)
@@ -20,9 +26,12 @@ class Tactic:
     m: int
     n: int
     warps: int
+    patch: tuple[int, ...] = ()  # how many neighbours each position stands for
 
     def __str__(self) -> str:
-        return f"map {self.m}x{self.n} w{self.warps}"
+        return f"map {self.m}x{self.n} w{self.warps}" + f" by {'x'.join(map(str, self.patch))}" * bool(
+            self.patch
+        )
 
 
 def _sides(step: Map) -> tuple[tuple[Var, ...], tuple[Var, ...], bool]:
@@ -43,9 +52,24 @@ def _sides(step: Map) -> tuple[tuple[Var, ...], tuple[Var, ...], bool]:
 
 
 def tactics(step: Map, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
+    vector = 16 // narrowest(step)
+    plain, weighted = (
+        _tiles(step, vector, target, dims),
+        sum(load.stored.role == "constant" for load in step.loads()) > 4,
+    )
+    narrow = min(vector, _PATCH_VECTOR) if weighted else vector
+    shared = [
+        dataclasses.replace(_tiles(unrolled(step, patch), narrow, target, dims)[0], patch=patch)
+        for patch in patches(step, dims)
+    ]
+    pays = weighted and step.size.evaluate(dims) >= target.processors * _PATCH_WORTH
+    pairs = itertools.zip_longest(*((shared, plain) if pays else (plain, shared)))
+    return [tactic for pair in pairs for tactic in pair if tactic is not None]
+
+
+def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     rows, columns, transposes = _sides(step)
     m, n = (max(extent_of(axes).evaluate(dims), 1) for axes in (rows, columns))
-    vector = 16 // narrowest(step)
     least = 16 if any(stored.shape != stored.room for stored in step.writes()) else 1
     if step.row is not None:
         longest = bound(step.row.extent, upper=True)
@@ -55,6 +79,11 @@ def tactics(step: Map, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
         return list(dict.fromkeys(Tactic(*shape, min(max(width // 512, 4), 16)) for shape in shapes))
     costs = {}
     heavy = len(step.loads()) > 6
+    gathers = any(
+        not offset.leaves.isdisjoint(columns) and offset.factor_of(columns[-1]) != 1
+        for offset in offsets(step)
+    )
+    ideal = 2 * vector if gathers and not heavy and n <= 32 else vector
     for share in (vector, 2 * vector, 4 * vector, max(vector // 2, 1), max(vector // 4, 1), 1):
         area = 128 * share
         for width in (2**power for power in range(area.bit_length())):
@@ -67,7 +96,7 @@ def tactics(step: Map, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
             cost *= (
                 1
                 + max(0, 1 - blocks / target.processors)
-                + (0.3 if heavy else 0.02) * max(share / vector - 1, 0)
+                + (0.3 if heavy else 0.02) * (max(share, vector) / ideal - 1) ** 2
             )
             costs[tactic] = cost
     best = {tactic.m * tactic.n: tactic for tactic in sorted(costs, key=costs.__getitem__, reverse=True)}
@@ -76,7 +105,7 @@ def tactics(step: Map, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
 
 
 def write(step: Map, tactic: Tactic, target: Target) -> Candidate:
-    source = Source(target)
+    source, step = Source(target), unrolled(step, tactic.patch)
     rows, columns, _ = _sides(step)
     counts = (ceil_div(extent_of(rows), tactic.m), ceil_div(extent_of(columns), tactic.n))
     blocks = counts[0] * counts[1]

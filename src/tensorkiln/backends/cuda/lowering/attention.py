@@ -105,7 +105,7 @@ def _attention(node: Node, weights: _Weights) -> Tensor | None:
 
 
 def _first_product(node: Node, score: Scalar, row: Var, key: Var) -> tuple[Dot, Product, Scalar] | None:
-    """The step that multiplied queries by keys, its product at (`row`, `key`), and `score` in terms of that."""
+    """The step that multiplied queries by keys, its product at (`row`, `key`), and `score` in those terms."""
     for link in loads(score):
         dot = node.builder.writer_of(link.stored)
         if not isinstance(dot, Dot) or dot.main.left.dtype != node.products or len(dot.main.depth) != 1:
