@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 from tests.support.convolutions import CASES, Case, convolution, float_layer, int8_layer
-from tests.support.gpu import model_of, nth_tactic, on_onnx_runtime, requantized, run, running, tasks
+from tests.support.gpu import (
+    agrees,
+    model_of,
+    noise,
+    nth_tactic,
+    on_onnx_runtime,
+    requantized,
+    run,
+    running,
+    tasks,
+)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -104,3 +114,9 @@ def test_matmul_of_two_tensors(gpu, precision, left, right):
     a, b = (random.integers(-9, 9, shape).astype(np.float32) for shape in (left, right))
     model = model_of(lambda builder, a, b: builder("MatMul", a, b), a, b)
     np.testing.assert_array_equal(run(model, a, b, precision=precision)[0], a @ b)
+
+
+@pytest.mark.parametrize(("op", "shape"), [("Conv", (6, 2, 3, 2)), ("ConvTranspose", (4, 3, 3, 2))])
+def test_weights_that_are_computed(gpu, op, shape):
+    attributes = {"group": 2, "strides": [2, 3], "dilations": [2, 1], "pads": [1, 0, 2, 1]}
+    agrees(lambda b, x, w: b(op, x, b("Tanh", w), noise(6), **attributes), noise(2, 4, 7, 8), noise(*shape))

@@ -9,6 +9,7 @@ import pytest
 
 from tensorkiln.backends.cuda import pipeline, targets
 from tensorkiln.backends.cuda.kernels import dot, native
+from tensorkiln.engine.cuda_plan import Persistence
 from tensorkiln.runtime.cuda import find_device
 from tests.support.convolutions import CASES, Case, float_layer, int8_layer
 from tests.support.gpu import agrees, model_of, noise, on_onnx_runtime, requantized, running, tasks
@@ -53,6 +54,7 @@ def only(family, wanted=lambda tactic: True):
     with (
         mock.patch.object(pipeline, "find_target", lambda _: target),
         mock.patch.object(dot, "tactics", tactics),
+        mock.patch.object(Persistence, "blocks", lambda self, wanted, _: min(wanted, 2 * self.step)),
     ):
         yield
 

@@ -10,6 +10,7 @@ from tensorkiln.backends.cuda.kernels.source import KernelText
 from tensorkiln.backends.cuda.tuning import cache, compiler, race, selection
 from tensorkiln.backends.cuda.tuning.timing_process import Outcome
 from tensorkiln.backends.cuda.tuning.worker import Worker, WorkerError
+from tensorkiln.engine.cuda_plan import Persistence
 from tensorkiln.engine.errors import BuildError, DeviceError, OutOfMemoryError
 from tensorkiln.engine.progress import silent
 from tensorkiln.engine.schema import ShapeRange
@@ -41,11 +42,11 @@ class Scripted:
         pass
 
 
-def winner(script):
+def winner(script, **options):
     """The number of the trial that was chosen, and how many there were."""
     worker = Scripted(script)
     with mock.patch.object(race, "Worker", lambda: worker):
-        plan = plan_for(int8_layer(LAYER)[0], "int8", tune_on=0)
+        plan = plan_for(int8_layer(LAYER)[0], "int8", tune_on=0, **options)
     (kernel,) = (kernel for kernel in plan.kernels if kernel.name.startswith("dot"))
     return kernel, worker.trials
 
@@ -54,6 +55,17 @@ def test_the_fastest_wins_and_the_next_build_times_nothing(interpreter):
     kernel, trials = winner(lambda number: (3.0 if number == 5 else 9.0, 0))
     assert kernel == trials[5]
     assert winner(lambda number: (1.0, 0)) == (kernel, [])
+
+
+def test_past_the_time_budget_nothing_is_timed(interpreter):
+    guess, trials = winner(lambda number: (1.0, 0), tune_seconds=0)
+    assert trials == []
+    assert winner(lambda number: (1.0, 0), tune_seconds=600)[1][0] == guess
+
+
+def test_a_persistent_kernel_fits_the_card_that_runs_it():
+    assert [Persistence(2, 8).blocks(1000, processors) for processors in (132, 114, 3)] == [264, 224, 8]
+    assert Persistence(2, 8).blocks(16, 132) == 16
 
 
 def test_a_fast_wrong_answer_is_dropped_even_from_the_first_guess(interpreter):

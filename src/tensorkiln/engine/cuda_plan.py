@@ -63,12 +63,25 @@ class Null:
 
 
 @dataclass(frozen=True)
+class Persistence:
+    """A kernel whose blocks loop over the work. They are as many as the card holds, in multiples of `step`."""
+
+    per_processor: int
+    step: int
+
+    def blocks(self, wanted: int, processors: int) -> int:
+        step = max(self.step, 1)
+        return min(wanted, max(processors * self.per_processor // step, 1) * step)
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: int
     blocks: Size
     args: tuple[Pointer | Integer | Null, ...]
     tactic: str = ""
     when: Size = 1
+    persistence: Persistence | None = None
 
 
 @dataclass(frozen=True)

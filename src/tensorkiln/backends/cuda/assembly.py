@@ -102,6 +102,7 @@ class Assembler:
                     (*args, *[Null()] * choice.candidate.kernel.nulls),
                     choice.candidate.tactic,
                     1 if choice.up_to is None else Formula("<=", (self._size(step.size), choice.up_to)),
+                    choice.candidate.persistence,
                 )
             )
         traffic = total(stored.nbytes for stored in dict.fromkeys(step.reads() + step.writes()))

@@ -37,6 +37,7 @@ def compile_plan(
     precision: str,
     ranges: Mapping[str, ShapeRange],
     tune_on: int | None = None,
+    tune_seconds: float | None = None,
     workspace: int | None = None,
     strict: bool = False,
     progress: Progress = silent,
@@ -50,8 +51,10 @@ def compile_plan(
     steps = [step for program in arenas for step in program.steps]
 
     with contextlib.ExitStack() as stack:
-        referee = None if tune_on is None else stack.enter_context(contextlib.closing(Referee(tune_on)))
-        card = card if referee is None else dataclasses.replace(card, processors=referee.processors)
+        referee = None
+        if tune_on is not None:
+            referee = stack.enter_context(contextlib.closing(Referee(tune_on, tune_seconds)))
+            card = dataclasses.replace(card, processors=referee.processors)
         assembler = Assembler(select(steps, dimensions.batches, card, referee, progress), dimensions, store)
 
     segments: list[GpuSegment | CpuSegment] = []

@@ -124,6 +124,8 @@ class Layout:
                 elif isinstance(arg, Integer):
                     args[position] = self._int32(evaluate(arg.value, self.dims), task.layers)
             blocks = self._int32(max(evaluate(launch.blocks, self.dims), 0), task.layers)
+            if launch.persistence is not None:
+                blocks = launch.persistence.blocks(blocks, functions[launch.kernel].device.multiprocessors)
             nodes.append(Node(functions[launch.kernel], blocks, args, task.after))
         return nodes
 

@@ -29,6 +29,7 @@ from tensorkiln.backends.cuda.program.index import (
 )
 from tensorkiln.backends.cuda.program.storage import Stored
 from tensorkiln.backends.cuda.targets import Target
+from tensorkiln.engine.cuda_plan import Persistence
 
 _LOOP = "loop"
 _MOST_SPARE_BLOCKS = 8192
@@ -61,6 +62,7 @@ class Candidate:
     arguments: tuple[Stored | Expr, ...]
     blocks: Expr
     tactic: str
+    persistence: Persistence | None = None
 
 
 @dataclass(frozen=True)

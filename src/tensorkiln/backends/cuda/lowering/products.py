@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,23 +13,28 @@ from tensorkiln.backends.cuda.lowering.convolve import convolve
 from tensorkiln.backends.cuda.lowering.node import Node, fixed, lowers
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, read
 from tensorkiln.backends.cuda.lowering.weights import Weights, weights_of
-from tensorkiln.backends.cuda.lowering.window import Slide, slides_of
-from tensorkiln.backends.cuda.program.index import Expr, Index, Var, expr, exprs, flatten, product, variables
-from tensorkiln.backends.cuda.program.scalar import Scalar, cast, result
+from tensorkiln.backends.cuda.lowering.window import Slide, slides_of, sources
+from tensorkiln.backends.cuda.program.index import (
+    Expr,
+    Index,
+    Shape,
+    Var,
+    expr,
+    exprs,
+    flatten,
+    product,
+    unflatten,
+    variables,
+)
+from tensorkiln.backends.cuda.program.scalar import Scalar, cast, literal, result, within
 from tensorkiln.backends.cuda.program.steps import Dot, Product, Store
-from tensorkiln.backends.cuda.program.storage import Stored
+from tensorkiln.backends.cuda.program.storage import Stored, inside
 
 
 def _floats(node: Node) -> Tensor:
     if node[0].dtype != "float32":
         raise UnsupportedError(f"no GPU kernel multiplies matrices of {node[0].dtype}")
     return node[0]
-
-
-def _constant_weights(node: Node) -> Weights:
-    if (weights := weights_of(node.source.inputs[1])) is None:
-        raise UnsupportedError("its weights are not constant")
-    return weights
 
 
 def _with_bias(node: Node, y: Tensor) -> Tensor:
@@ -38,22 +44,50 @@ def _with_bias(node: Node, y: Tensor) -> Tensor:
 
 @lowers("Conv")
 def conv(node: Node) -> Tensor:
-    x, weights = _floats(node), _constant_weights(node)
+    x, weights = _floats(node), weights_of(node.source.inputs[1])
+    if weights is None:
+        slides = slides_of(node, x.shape[2:], _taps(node))
+        sizes = tuple(slide.outputs for slide in slides)
+        return _with_computed_weights(node, node[1], sizes, lambda at, tap: (sources(slides, at, tap), ()))
     slides = slides_of(node, x.shape[2:], weights.shape[2:])
     return _with_bias(node, convolve(node, x, weights, slides, node.get("group", 1)))
+
+
+def _taps(node: Node) -> list[int]:
+    return [fixed(size, "the size of the window") for size in node[1].shape[2:]]
+
+
+def _with_computed_weights(
+    node: Node, weights: Tensor, sizes: Shape, source: Callable[[Index, Index], tuple[Index, Index]]
+) -> Tensor:
+    """A plain product with a view of the windows. `source` gives a tap's pixel, and limits for it to count."""
+    x, groups, window = node.builder.cheap(node[0]), node.get("group", 1), weights.shape[1:]
+    node.builder.require_equal(x.shape[1], window[0] * groups, f"{node.label} takes other channels.")
+
+    def at(index: Index) -> Scalar:
+        channel, *tap = unflatten(index[2], window)
+        pixel, limits = source(unflatten(index[3], sizes), tuple(tap))
+        value = x.at((index[0], index[1] * window[0] + channel, *pixel))
+        return within((*limits, *inside(pixel, x.shape[2:])), value, literal(0))
+
+    windows = Tensor((x.shape[0], expr(groups), product(window), product(sizes)), at)
+    y = _batched(node, weights.reshape([groups, weights.shape[0] // groups, product(window)]), windows)
+    return _with_bias(node, y.reshape([x.shape[0], weights.shape[0], *sizes]))
 
 
 @lowers("ConvTranspose")
 def conv_transpose(node: Node) -> Tensor:
     """An ordinary convolution that makes every phase of the stride as a channel, and then a pixel shuffle."""
-    x, weights, groups = _floats(node), _constant_weights(node), node.get("group", 1)
-    rank, outputs = x.rank - 2, weights.shape[1]
+    x, weights, groups = _floats(node), weights_of(node.source.inputs[1]), node.get("group", 1)
+    rank, kernel = x.rank - 2, _taps(node) if weights is None else weights.shape[2:]
     strides, dilations = node.get("strides", [1] * rank), node.get("dilations", [1] * rank)
-    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(weights.shape[2:], dilations, strict=True)]
+    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(kernel, dilations, strict=True)]
     befores, sizes = zip(
         *(_transposed_extent(node, axis, strides[axis], spans[axis]) for axis in range(rank)), strict=True
     )
-    slides, skips = [], []
+    if weights is None:
+        return _transposed_with_computed_weights(node, sizes, befores, strides, dilations)
+    slides, skips, outputs = [], [], weights.shape[1]
     for stride, span, before, size in zip(strides, spans, befores, sizes, strict=True):
         taps, first = math.ceil(span / stride), before // stride
         slides.append(Slide(taps, 1, 1, taps - 1 - first, (size - 1 + before) // stride + 1 - first))
@@ -70,6 +104,21 @@ def conv_transpose(node: Node) -> Tensor:
         return (index[0], group * (outputs * phases) + inner, *map(Expr.__floordiv__, places, strides))
 
     return _with_bias(node, y.view((x.shape[0], outputs * groups, *sizes), source))
+
+
+def _transposed_with_computed_weights(
+    node: Node, sizes: Shape, befores: Index, strides: list[int], dilations: list[int]
+) -> Tensor:
+    def source(at: Index, tap: Index) -> tuple[Index, Index]:
+        places = [at[i] + befores[i] - tap[i] * dilations[i] for i in range(len(at))]
+        misses = map(Expr.__mod__, places, strides)
+        return tuple(map(Expr.__floordiv__, places, strides)), tuple(-miss for miss in misses)
+
+    groups, (channels, outputs, *taps) = node.get("group", 1), node[1].shape
+    grouped = node[1].reshape([groups, channels // groups, outputs, *taps]).move_axis(1, 2)
+    return _with_computed_weights(
+        node, grouped.reshape([outputs * groups, channels // groups, *taps]), sizes, source
+    )
 
 
 def _transposed_extent(node: Node, axis: int, stride: int, span: int) -> tuple[Expr, Expr]:

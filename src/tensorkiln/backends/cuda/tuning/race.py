@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.resources
 import json
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -27,7 +28,10 @@ _SECONDS = 60
 
 
 class Referee:
-    def __init__(self, index: int) -> None:
+    """After `seconds`, no new race should start."""
+
+    def __init__(self, index: int, seconds: float | None = None) -> None:
+        self.deadline = None if seconds is None else time.monotonic() + seconds
         device = find_device(index)
         self.card, self.processors = device.name, device.multiprocessors
         self._index = index
@@ -72,7 +76,10 @@ class Referee:
                 tensors.index(a) if isinstance(a, Stored) else (a.evaluate(dims),)
                 for a in candidate.arguments
             ]
-            trial = Trial(kernel, candidate.blocks.evaluate(dims), (*args, *[(0,)] * candidate.kernel.nulls))
+            blocks = candidate.blocks.evaluate(dims)
+            if candidate.persistence is not None:
+                blocks = candidate.persistence.blocks(blocks, self.processors)
+            trial = Trial(kernel, blocks, (*args, *[(0,)] * candidate.kernel.nulls))
             try:
                 outcome = self._worker.call(
                     timing_process.__name__,

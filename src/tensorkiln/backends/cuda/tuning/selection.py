@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -126,19 +127,28 @@ def _time(contests: Sequence[_Contest], target: Target, referee: Referee, progre
         if contest.entrants:
             alike[referee.key(contest.entrants[0], contest.dims)].append(contest)
     times = {key: referee.recall(key) for key in alike}
-    races = {key: group[0] for key, group in alike.items() if not times[key]}
-    for contest in races.values():
-        contest.entrants += itertools.islice(contest.offered, _TIMED[isinstance(contest.step, Dot)] - 1)
-    kernels = _compile(list(races.values()), progress)
-    for done, (key, contest) in enumerate(races.items()):
-        progress(f"Timing tactics: {_name(contest.step)}", done, len(races))
-        if len(usable := _usable(contest, kernels, target)) > 1:
-            times[key] = referee.race(key, contest.step, usable, contest.dims)
+    races = sorted((key for key in alike if not times[key]), key=lambda key: -sum(map(_weight, alike[key])))
+    # Compiling everything at once keeps all cores busy. Under a deadline, the heaviest steps go first.
+    size = max(len(races), 1) if referee.deadline is None else 2
+    for start in range(0, len(races), size):
+        if referee.deadline is not None and time.monotonic() > referee.deadline:
+            break
+        heat = {key: alike[key][0] for key in races[start : start + size]}
+        for contest in heat.values():
+            contest.entrants += itertools.islice(contest.offered, _TIMED[isinstance(contest.step, Dot)] - 1)
+        kernels = _compile(list(heat.values()), progress)
+        for done, (key, contest) in enumerate(heat.items(), start + 1):
+            progress(f"Timing tactics: {_name(contest.step)}", done, len(races))
+            if len(usable := _usable(contest, kernels, target)) > 1:
+                times[key] = referee.race(key, contest.step, usable, contest.dims)
     for key, group in alike.items():
         for contest in group:
             contest.offered = _in_order(contest, contest.entrants, times[key], target)
-    if races:
-        progress("Timing tactics", len(races), len(races))
+
+
+def _weight(contest: _Contest) -> int:
+    """Roughly its time, in multiply-accumulates."""
+    return (contest.step.macs + contest.step.size * 500).evaluate(contest.dims)
 
 
 def _in_order(

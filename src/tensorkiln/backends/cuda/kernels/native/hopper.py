@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from tensorkiln.backends.cuda.kernels.native.code import Arguments, function
@@ -17,11 +18,12 @@ from tensorkiln.backends.cuda.kernels.native.rows import Halo, halo_of, operand_
 from tensorkiln.backends.cuda.kernels.native.unit import Unit
 from tensorkiln.backends.cuda.kernels.source import Candidate
 from tensorkiln.backends.cuda.kernels.tile import extent_of
-from tensorkiln.backends.cuda.program.index import Expr, ceil_div, count_calls, expr, minimum, recombine
+from tensorkiln.backends.cuda.program.index import Expr, ceil_div, count_calls, expr, recombine
 from tensorkiln.backends.cuda.program.scalar import loads
 from tensorkiln.backends.cuda.program.steps import Dot
 from tensorkiln.backends.cuda.program.storage import round_up
 from tensorkiln.backends.cuda.targets import Target
+from tensorkiln.engine.cuda_plan import Persistence
 
 __all__ = ["Tactic", "tactics", "write"]
 
@@ -36,14 +38,12 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
     rows, rings = rows_of(step, halo), rings_of(tactic, halo)
     epilogue = Epilogue.widest(step, rows, tactic.n)
     chunks, operands = operand_functions(arguments, step, halo, tactic.width, tactic.n)
-    row_tiles, column_tiles = (
-        ceil_div(rows.count, tactic.m),
-        math.ceil(extent_of(step.columns).usual / tactic.n),
-    )
+    row_tiles = ceil_div(rows.count, tactic.m)
+    column_tiles = math.ceil(extent_of(step.columns).usual / tactic.n)
     tiles = extent_of(step.batch) * row_tiles * column_tiles
-    most = target.processors * tactic.blocks
-    most -= most % column_tiles if tactic.resident else 0
-    blocks, same_columns = minimum(tiles, most), extent_of(step.batch) == 1 and most % column_tiles == 0
+    # A block keeps the same columns when the blocks are a multiple of the column tiles. That may idle a few.
+    idle = target.processors * tactic.blocks % column_tiles / (target.processors * tactic.blocks)
+    same_columns = tactic.resident or (extent_of(step.batch) == 1 and idle < 0.02)
     kept_bytes = (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16) // epilogue.width
     gathers = not tactic.halo and bool(count_calls(_left_offset(step)) or step.main.left.op == "within")
     copying, multiplying = (_GATHERING_REGISTERS if gathers else _REGISTERS)[tactic.groups]
@@ -89,7 +89,10 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
     unit = Unit(
         "hopper", step.main.left.dtype, constants, members, 4 * (tactic.groups + 1), tactic.blocks, shared
     )
-    return unit.candidate(arguments, blocks, str(tactic), target.arch)
+    persistence = Persistence(tactic.blocks, column_tiles if same_columns else 1)
+    return dataclasses.replace(
+        unit.candidate(arguments, tiles, str(tactic), target.arch), persistence=persistence
+    )
 
 
 def _left_offset(step: Dot) -> Expr:
@@ -99,7 +102,7 @@ def _left_offset(step: Dot) -> Expr:
 
 def _window(halo: Halo | None, width: int) -> list[str]:
     """The first row of each tap. Rows of 16 bytes fill half a product, so those taps go in pairs."""
-    first = "0" if halo is None else f"tap / {halo.wide} * {halo.down} + tap % {halo.wide} * {halo.across}"
+    first = f"tap / {halo.wide} * {halo.down} + tap % {halo.wide} * {halo.across}" if halo else "0"
     shift, gap = "first(tap)", "16"
     if halo is not None and width == 16:
         shift, gap = (
