@@ -42,14 +42,14 @@ def two_outputs(b, x):
 
 
 @pytest.mark.parametrize(
-    ("network", "kernels"), [(projection, 4), (joined, 4), (shuffled, 2), (two_outputs, 2)]
+    ("network", "kernels"), [(projection, 3), (joined, 4), (shuffled, 2), (two_outputs, 2)]
 )
-def test_a_kernel_for_the_input_and_one_for_each_convolution(gpu, network, kernels):
+def test_only_the_input_and_the_convolutions_need_kernels(gpu, network, kernels):
     assert len(agrees(network, X, precision="int8", exactly=True)) == kernels
 
 
 def test_a_residual_joins_the_convolution_that_would_store_floats(interpreter):
-    found = tasks(plan_for(model_of(projection, X), "int8"))
+    found = tasks(plan_for(model_of(projection, X), "int8", target="sm_80"))
     assert {"/Add", "/Conv_1"} <= set(found[-1].layers)
 
 

@@ -162,3 +162,26 @@ def test_a_batch_that_depends_on_the_data(where, kind):
         for keep in (np.arange(9) % 4 == 1, np.ones(9, bool)):
             np.testing.assert_array_equal(call(x, keep)[0], on_onnx_runtime(model, x, keep)[0])
         assert call(x, np.zeros(9, bool))[0].shape == (0, 8, 5, 6)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+@pytest.mark.parametrize("wanted", ["t.resident and t.n == 128", "not t.resident and t.groups == 3"])
+def test_a_projection_shortcut_shares_the_kernel_that_adds_it(where, precision, wanted):
+    random = np.random.default_rng(0)
+
+    def block(b, x):
+        def conv(x, outputs, channels, stride):
+            weights = random.integers(-1, 2, (outputs, channels, 1, 1), np.int8)
+            return b("Conv", x, b("DequantizeLinear", weights, np.float32(0.5)), strides=[stride] * 2)
+
+        def stored(x, zero):
+            return requantized(b, x, 0.5, zero) if precision == "int8" else x
+
+        x = stored(x, 4)
+        main = conv(stored(b("Relu", conv(x, 80, 144, 2)), -128), 136, 80, 1)
+        return b("Relu", b("Add", main, stored(conv(x, 136, 144, 2), 3)))
+
+    x = random.integers(-1, 2, (3, 144, 27, 25)).astype(np.float32)
+    with only("hopper", lambda t: eval(wanted)):
+        found = agrees(block, x, precision=precision, exactly=True)
+    assert (len(found), found[-1].launches[0].tactic.split()[0]) == (3, "hopper")

@@ -77,9 +77,11 @@ template <class S> typename S::Sum product(Piece left, Piece right) {
   return sum;
 }
 
-template <class S> typename S::Sum product(const S& step, int batch, int m, int n) {
+template <class S> typename S::Sum product(const S& step, int batch, int m, int n, bool side) {
   typename S::Sum sum = 0;
-  for (int chunk = 0; chunk < step.chunks(); ++chunk)
+  int main_chunks = step.chunks();
+  if constexpr (requires { S::MAIN_CHUNKS; }) main_chunks = S::MAIN_CHUNKS;
+  for (int chunk = side ? main_chunks : 0; chunk < (side ? step.chunks() : main_chunks); ++chunk)
     if constexpr (requires { S::TAPS; }) {
       for (int tap = 0; tap < S::TAPS; ++tap)
         for (int lane = 0; lane < S::RIGHT_WIDTH / 16; ++lane) {
@@ -99,10 +101,10 @@ template <class S> void run(const S& step) {
   for (int batch = 0; batch < step.tiles() / step.row_tiles() / S::COLUMN_TILES; ++batch)
     for (int m = 0; m < step.row_tiles() * S::M; ++m)
       for (int run = 0; run < S::COLUMN_TILES * S::N / S::V; ++run) {
-        typename S::Sum sums[S::V];
+        typename S::Sum sums[2 * S::V];
         typename S::Columns columns;
         typename S::Fetched fetched;
-        for (int e = 0; e < S::V; ++e) sums[e] = product(step, batch, m, run * S::V + e);
+        for (int e = 0; e < 2 * S::V; ++e) sums[e] = product(step, batch, m, run * S::V + e % S::V, e >= S::V);
         step.columns(batch, run, columns);
         step.fetch(batch, m, run, fetched);
         step.finish(batch, m, run, sums, columns, fetched);

@@ -64,7 +64,7 @@ class Null:
 
 @dataclass(frozen=True)
 class Persistence:
-    """A kernel whose blocks loop over the work. They are as many as the card holds, in multiples of `step`."""
+    """Blocks that loop over the work: as many as the card holds, in multiples of `step`."""
 
     per_processor: int
     step: int

@@ -96,7 +96,7 @@ def _lay_out(
         parts = partition(model, precision, dimensions, fuses_attention=card.arch >= 80)
         arenas = {}
         for program in (part.program for part in parts if isinstance(part, GpuPart)):
-            fuse(program)
+            fuse(program, pairs=card.native == "hopper")
             for step in program.steps:
                 fold(step, packed_maxima=card.arch >= 90)
             arenas[program] = fit_arena(program, dimensions, workspace)

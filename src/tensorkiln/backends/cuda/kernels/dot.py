@@ -38,7 +38,7 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
 
 
 def _native(family: ModuleType, step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    fixed = all(extent_of(axes).number for axes in (step.columns, step.main.depth))
+    fixed = all(extent_of(axes).number for axes in (step.columns, step.loop()))
     if not fixed or step.main.left.dtype == "float32" or native.compiler_version() is None:
         return []
     found: list[Tactic] = family.tactics(step, target, dims)

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.backends.cuda.kernels.source import Candidate, Code, Source, triton_type
 from tensorkiln.backends.cuda.kernels.tile import Side, Tile, extent_of, loop_side, power_of_two, side, spread
 from tensorkiln.backends.cuda.program.index import Expr, Var, ceil_div, expr, unflatten
-from tensorkiln.backends.cuda.program.scalar import literal, loads, result, walk
+from tensorkiln.backends.cuda.program.scalar import literal, loads, node, result, walk
 from tensorkiln.backends.cuda.program.steps import Dot, Product
 from tensorkiln.backends.cuda.targets import Target
 
@@ -60,6 +60,8 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     costs = {}
     for (rows, columns, warps), depth, stages in itertools.product(_SHAPES, depths, (2, 3, 4, 6)):
         if columns > max(power_of_two(n), 16) or depth * problem.itemsize > (512 if rows < 64 else 256):
+            continue
+        if rows * columns * len(step.products) > 4096 * warps:
             continue
         early = rows * columns <= 1024 * warps
         tactic = Tactic(rows, columns, depth, warps, min(stages, math.ceil(k / depth)), early)
@@ -127,7 +129,13 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
     output = Tile(source, rows, columns, fixed)
     dtype = "int32" if step.main.left.dtype == "int8" else "float32"
 
-    source.line(f"acc = tl.full({output.shape}, 0, {triton_type(dtype)})")
+    zeros = f"tl.full({output.shape}, 0, {triton_type(dtype)})"
+    source.line(f"acc = {zeros}")
+    if step.side is not None:
+        width = max(min(tactic.k, power_of_two(extent_of(step.side.depth).usual)), 32)
+        _accumulate(source, target, step.side, "i", width, rows, columns, fixed)
+        source.line(f"side, acc = acc, {zeros}")
+        output.provide(node("side", dtype), Code("side", output.lanes))
     if step.start is not None:
         width = extent_of(step.start.depth).usual
         _accumulate(source, target, step.start, "j", min(width & -width, 128), rows, columns, fixed)
@@ -135,7 +143,7 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
     if tactic.early:
         values = [store.value for store in step.stores]
         for load in sorted(loads(*values), key=lambda load: load.stored.role != "constant"):
-            if result(dtype) not in walk(load):
+            if not any(value.op in ("result", "side") for value in walk(load)):
                 output.value(load)
     _accumulate(source, target, step.main, "k", tactic.k, rows, columns, fixed)
     output.provide(result(dtype), Code("acc", output.lanes))

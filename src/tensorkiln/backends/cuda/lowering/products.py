@@ -60,7 +60,7 @@ def _taps(node: Node) -> list[int]:
 def _with_computed_weights(
     node: Node, weights: Tensor, sizes: Shape, source: Callable[[Index, Index], tuple[Index, Index]]
 ) -> Tensor:
-    """A plain product with a view of the windows. `source` gives a tap's pixel, and limits for it to count."""
+    """A plain product with a view of the windows. `source` gives a tap's pixel, and its limits."""
     x, groups, window = node.builder.cheap(node[0]), node.get("group", 1), weights.shape[1:]
     node.builder.require_equal(x.shape[1], window[0] * groups, f"{node.label} takes other channels.")
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from tensorkiln.backends.cuda.program.index import recombine
 from tensorkiln.backends.cuda.program.inversion import invert
+from tensorkiln.backends.cuda.program.pairing import pair_products
 from tensorkiln.backends.cuda.program.scalar import Scalar, cast, rewrite, unproved, walk
 from tensorkiln.backends.cuda.program.steps import Dot, Map, Program, Step, Store
 from tensorkiln.backends.cuda.program.storage import Stored, inside
@@ -15,7 +16,8 @@ MOST_VALUES = 600
 LEAST_SHARE = 4  # a reader of less than a quarter of the elements would mostly compute for nothing
 
 
-def fuse(program: Program) -> None:
+def fuse(program: Program, *, pairs: bool = False) -> None:
+    """With `pairs`, the GPU has kernels that hold two products."""
     steps = drop_unused(program.steps)
     place = {step: float(number) for number, step in enumerate(steps)}
     readers: dict[Stored, set[Step]] = defaultdict(set)
@@ -59,6 +61,8 @@ def fuse(program: Program) -> None:
             del place[reader]
             break
     program.steps = drop_unused(sorted(place, key=place.__getitem__))
+    if pairs:
+        pair_products(program)
     _alternate(program.steps)
 
 

@@ -138,21 +138,27 @@ class Dot(Step):
     rows: tuple[Var, ...]
     columns: tuple[Var, ...]
     main: Product
+    side: Product | None = None  # a second product over the same tile, whose sum is the value "side"
     start: Product | None = None
     padding: int = 0
     sliding: Sliding | None = None
     backwards: bool = False
 
     @property
+    def products(self) -> tuple[Product, ...]:
+        """Those that have sums of their own."""
+        return (self.main,) if self.side is None else (self.main, self.side)
+
+    @property
     def batch(self) -> tuple[Var, ...]:
         return tuple(axis for axis in self.axes if axis not in self.rows + self.columns)
 
     def operands(self) -> tuple[Scalar, ...]:
-        start = (self.start.left, self.start.right) if self.start else ()
-        return (self.main.left, self.main.right, *start)
+        products = (each for each in (self.main, self.side, self.start) if each is not None)
+        return tuple(operand for each in products for operand in (each.left, each.right))
 
     def loop(self) -> tuple[Var, ...]:
-        return self.main.depth
+        return tuple(axis for each in self.products for axis in each.depth)
 
     def fills_padding(self, store: Store) -> bool:
         return len(self.columns) == 1 and _runs_along(store, self.columns[0])

@@ -91,7 +91,7 @@ class Epilogue:
         ends = [] if columns <= self._run.extent.usual * self.width else [f"(run < {self._run.extent})"]
         row = [f"int {name.name} = {body.integer(value)};" for name, value in self._rows.names.items()]
         wanted = " & ".join([body.test(unproved(self._rows.limits)), *ends])
-        sums = "const Sum (&sums)[V], const Columns& c, const Fetched& f"
+        sums = "const Sum* sums, const Columns& c, const Fetched& f"
         finish = [*row, f"bool wanted = {wanted};", *self._finish(arguments)]
         members = [
             *self._reader(arguments, [], " & ".join(ends) or "true", by_row=False),
@@ -113,8 +113,8 @@ class Epilogue:
         return [struct, function(f"void {header}, int run, {kind}& to)", lines)]
 
     def _provided(self, value: Scalar) -> str | None:
-        if value.op == "result":
-            return "sums[e]"
+        if value.op in ("result", "side"):
+            return "sums[e]" if value.op == "result" else "sums[V + e]"
         widened = value.op == "cast" and (value.args[0].dtype, value.dtype) == ("int8", "float32")
         if (held := self._held.get(value.args[0] if widened else value)) is None:
             return None

@@ -138,10 +138,11 @@ template <class S> struct Block {
   }
 
   // One batch of products stays in flight, so a slot is released one batch late.
-  INLINE void multiply(typename S::Sum (&sums)[S::SLABS][S::N / 2], int group) {
+  INLINE void multiply(typename S::Sum (&sums)[S::SLABS][S::N / 2], int group, int begin, int end) {
     uint32 last_left = 0, last_right = 0;
 #pragma unroll 1
-    for (int chunk = 0; chunk < step.chunks(); ++chunk) {
+    for (int chunk = begin; chunk < end; ++chunk) {
+      bool later = chunk > begin;
       wait(lefts.full(), lefts.parity);
       uint32 left = (left_memory + lefts.slot * S::LEFT_BYTES + group * S::SLABS * 64 * S::LEFT_WIDTH) / 16;
 #pragma unroll S::TAPS <= 16 ? S::TAPS : 1
@@ -154,14 +155,14 @@ template <class S> struct Block {
           UNROLL for (int slab = 0; slab < S::SLABS; ++slab)
             S::multiply(sums[slab],
                         Left::descriptor(left + ((slab * 64 + S::shift(tap)) * S::LEFT_WIDTH + k) / 16, S::gap(tap)),
-                        Right::descriptor(right + k / 16), chunk || tap || k);
+                        Right::descriptor(right + k / 16), later || tap || k);
         if (tap == S::TAPS - 1 || !S::RESIDENT) {
           asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
           asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-          if (chunk && (tap == 0 || S::RESIDENT)) release(last_left);
+          if (later && (tap == 0 || S::RESIDENT)) release(last_left);
         }
         if constexpr (!JOINT && !S::RESIDENT) {
-          if (chunk || tap) release(last_right);
+          if (later || tap) release(last_right);
           last_right = rights.empty();
           rights.advance();
         }
@@ -207,8 +208,9 @@ template <class S> struct Block {
 #pragma unroll 1
     for (int number = blockIdx.x; number < step.tiles(); number += gridDim.x) {
       Tile tile = tile_at(number), next = tile_at(number + gridDim.x);
-      typename S::Sum sums[S::SLABS][S::N / 2];
-      multiply(sums, group);
+      typename S::Sum sums[S::PRODUCTS][S::SLABS][S::N / 2];
+      multiply(sums[0], group, 0, S::MAIN_CHUNKS);
+      if constexpr (S::PRODUCTS > 1) multiply(sums[1], group, S::MAIN_CHUNKS, step.chunks());
       if constexpr (!S::AHEAD) fetch(tile, 0);
       UNROLL for (int j = 0; j < RUNS; ++j) {
         typename S::Columns columns;
@@ -216,8 +218,9 @@ template <class S> struct Block {
         else step.columns(tile.batch, run(tile, j), columns);
         if (!S::AHEAD && j + 1 < RUNS) fetch(tile, j + 1);
         UNROLL for (int i = 0; i < 2 * S::SLABS; ++i) {
-          typename S::Sum own[S::V];
-          UNROLL for (int e = 0; e < S::V; ++e) own[e] = sums[i / 2][(j * S::V + e) / 2 * 4 + i % 2 * 2 + e % 2];
+          typename S::Sum own[S::PRODUCTS * S::V];
+          UNROLL for (int e = 0; e < S::PRODUCTS * S::V; ++e)
+            own[e] = sums[e / S::V][i / 2][(j * S::V + e % S::V) / 2 * 4 + i % 2 * 2 + e % 2];
           step.finish(tile.batch, row(tile, i), run(tile, j), own, columns, fetched[j][i]);
         }
         if (S::AHEAD && number + gridDim.x < step.tiles()) fetch(next, j);

@@ -18,8 +18,8 @@ from tensorkiln.backends.cuda.kernels.native.rows import Halo, halo_of, operand_
 from tensorkiln.backends.cuda.kernels.native.unit import Unit
 from tensorkiln.backends.cuda.kernels.source import Candidate
 from tensorkiln.backends.cuda.kernels.tile import extent_of
-from tensorkiln.backends.cuda.program.index import Expr, ceil_div, count_calls, expr, recombine
-from tensorkiln.backends.cuda.program.scalar import loads
+from tensorkiln.backends.cuda.program.index import ceil_div, count_calls, expr, recombine, total
+from tensorkiln.backends.cuda.program.scalar import Scalar, loads
 from tensorkiln.backends.cuda.program.steps import Dot
 from tensorkiln.backends.cuda.program.storage import round_up
 from tensorkiln.backends.cuda.targets import Target
@@ -45,10 +45,10 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
     idle = target.processors * tactic.blocks % column_tiles / (target.processors * tactic.blocks)
     same_columns = tactic.resident or (extent_of(step.batch) == 1 and idle < 0.02)
     kept_bytes = (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16) // epilogue.width
-    gathers = not tactic.halo and bool(count_calls(_left_offset(step)) or step.main.left.op == "within")
+    gathers = not tactic.halo and any(_gathers(step, each.left) for each in step.products)
     copying, multiplying = (_GATHERING_REGISTERS if gathers else _REGISTERS)[tactic.groups]
     fetched = epilogue.words(by_row=True) * tactic.slabs * tactic.n // (2 * epilogue.width)
-    spare = multiplying - tactic.slabs * tactic.n // 2 - epilogue.words(by_row=False) - 24
+    spare = multiplying - len(chunks) * tactic.slabs * tactic.n // 2 - epilogue.words(by_row=False) - 24
     constants = {
         "GROUPS": tactic.groups,
         "SLABS": tactic.slabs,
@@ -56,6 +56,8 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
         "N": tactic.n,
         "V": epilogue.width,
         "TAPS": rings.taps,
+        "PRODUCTS": len(chunks),
+        "MAIN_CHUNKS": chunks[0].usual,
         "RESIDENT": tactic.resident,
         "BATCHED": extent_of(step.batch) != 1,
         "COLUMN_TILES": column_tiles,
@@ -78,7 +80,7 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
         epilogue.text(arguments, column_tiles * tactic.n),
         *_window(halo, tactic.width),
         _instruction(step.main.left.dtype, tactic.n),
-        *arguments.getters(tiles=tiles, row_tiles=row_tiles, chunks=chunks),
+        *arguments.getters(tiles=tiles, row_tiles=row_tiles, chunks=total(chunks)),
         function(
             "bool backwards()", [f"return {arguments.integer(expr(int(step.backwards)), 'backwards')};"]
         ),
@@ -90,14 +92,15 @@ def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
         "hopper", step.main.left.dtype, constants, members, 4 * (tactic.groups + 1), tactic.blocks, shared
     )
     persistence = Persistence(tactic.blocks, column_tiles if same_columns else 1)
-    return dataclasses.replace(
-        unit.candidate(arguments, tiles, str(tactic), target.arch), persistence=persistence
+    candidate = unit.candidate(arguments, tiles, str(tactic), target.arch)
+    return dataclasses.replace(candidate, persistence=persistence)
+
+
+def _gathers(step: Dot, left: Scalar) -> bool:
+    load, places = loads(left)[0], rows_of(step, None).places
+    return (
+        left.op == "within" or count_calls(recombine(load.stored.offset(load.index).substitute(places))) > 0
     )
-
-
-def _left_offset(step: Dot) -> Expr:
-    load, places = loads(step.main.left)[0], rows_of(step, None).places
-    return recombine(load.stored.offset(load.index).substitute(places))
 
 
 def _window(halo: Halo | None, width: int) -> list[str]:

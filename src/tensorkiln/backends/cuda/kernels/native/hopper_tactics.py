@@ -81,19 +81,24 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     return sorted(costs, key=costs.__getitem__)
 
 
-def _depth_bytes(step: Dot, halo: bool) -> int:
-    return extent_of(step.main.depth[2 * halo :]).usual * np.dtype(step.main.left.dtype).itemsize
+def _depths(step: Dot, halo: bool) -> list[int]:
+    """The bytes of depth that each product takes in chunks."""
+    itemsize = np.dtype(step.main.left.dtype).itemsize
+    return [extent_of(each.depth[2 * halo :]).usual * itemsize for each in step.products]
+
+
+def _chunks(depths: list[int], tactic: Tactic) -> int:
+    return sum(math.ceil(depth / tactic.width) for depth in depths)
 
 
 def _shapes(step: Dot, halo: Halo | None, columns: int) -> Iterator[Tactic]:
     sizes = [n for n in (8, 16, 32, 64, 128, 256) if min(columns, 16) <= n <= max(power_of_two(columns), 8)]
     for groups, slabs, n, slides in itertools.product((1, 2, 3), (1, 2, 4), sizes, {False, halo is not None}):
         # The assembler wants one instruction's sums to fit in an even share of the registers.
-        if slabs * n <= (128 if groups == 3 else 256) and (n < 256 or groups == 2):
-            for width, resident in itertools.product(
-                _widths(_depth_bytes(step, slides), slides), (False, True)
-            ):
-                yield Tactic(groups, slabs, n, width, slides, resident)
+        if len(step.products) * slabs * n <= (128 if groups == 3 else 256) and (n < 256 or groups == 2):
+            for width in _widths(min(_depths(step, slides)), slides):
+                yield Tactic(groups, slabs, n, width, slides, resident=False)
+                yield Tactic(groups, slabs, n, width, slides, resident=True)
 
 
 def _widths(depth: int, halo: bool) -> list[int]:
@@ -108,9 +113,9 @@ def _with_slots(step: Dot, tactic: Tactic, halo: Halo | None, target: Target, ti
         rings_of(tactic, halo),
         (target.shared_bytes + 1024) // tactic.blocks - 1024 - reserved_bytes(tactic),
     )
-    chunks = math.ceil(_depth_bytes(step, tactic.halo) / tactic.width)
+    chunks = _chunks(_depths(step, tactic.halo), tactic)
     if tactic.resident:
-        fixed = all(load.stored.role == "constant" for load in loads(step.main.right))
+        fixed = all(load.stored.role == "constant" for load in loads(*(each.right for each in step.products)))
         if (
             not fixed
             or extent_of(step.batch) != 1
@@ -146,7 +151,7 @@ class _Estimate:
         self._rows = {
             slides: rows_of(step, halo if slides else None).count.evaluate(dims) for slides in (False, True)
         }
-        self._depth = {slides: _depth_bytes(step, slides and halo is not None) for slides in (False, True)}
+        self._depth = {slides: _depths(step, slides and halo is not None) for slides in (False, True)}
         self._batch, self._columns = extent_of(step.batch).evaluate(dims), extent_of(step.columns).usual
         self._window = extent_of(step.main.depth[:-1]).usual > 1
         values = walk(*(store.value for store in step.stores))
@@ -161,7 +166,7 @@ class _Estimate:
 
     def cycles(self, tactic: Tactic) -> float:
         rings = rings_of(tactic, self._halo)
-        chunks = math.ceil(self._depth[tactic.halo] / tactic.width)
+        chunks = _chunks(self._depth[tactic.halo], tactic)
         passes, depth = chunks * rings.taps, chunks * rings.taps * max(tactic.width, 32)
         products = tactic.m / 64 * depth / 32 * max(tactic.n / 2, 16 + tactic.n / 4) + passes * 30
         left, right = chunks * rings.left_rows * tactic.width, depth * tactic.n

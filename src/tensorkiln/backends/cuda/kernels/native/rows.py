@@ -9,7 +9,7 @@ from tensorkiln.backends.cuda.kernels.native.code import Arguments, function
 from tensorkiln.backends.cuda.kernels.native.vectors import piece
 from tensorkiln.backends.cuda.kernels.tile import extent_of, spread
 from tensorkiln.backends.cuda.program.index import Expr, Index, Var, ceil_div, expr, product, unflatten
-from tensorkiln.backends.cuda.program.steps import Dot, Sliding
+from tensorkiln.backends.cuda.program.steps import Dot, Product, Sliding
 from tensorkiln.backends.cuda.program.storage import lanes
 
 _ANY = expr(2**31 - 1)
@@ -81,11 +81,29 @@ def batch_places(step: Dot) -> dict[Var, Expr]:
 
 def operand_functions(
     arguments: Arguments, step: Dot, halo: Halo | None, width: int, tile_n: int
-) -> tuple[Expr, str]:
-    """How many chunks of `width` bytes the depth has, and the functions `left` and `right`."""
-    element = Var("e", expr(lanes(step.main.left.dtype)))
-    count = width // 16
-    depth = step.main.depth if halo is None else step.main.depth[2:]
+) -> tuple[list[Expr], str]:
+    """How many chunks of `width` bytes each product has, and the functions `left` and `right`.
+
+    The chunks of a side product are numbered on from those of the main one.
+    """
+    counts, lefts, rights = zip(
+        *(_operands(arguments, step, each, halo, width, tile_n) for each in step.products), strict=True
+    )
+
+    def either(statements: tuple[str, ...]) -> list[str]:
+        *first, last = statements
+        return [*(f"if (chunk < {counts[0]}) {each} else chunk -= {counts[0]};" for each in first), last]
+
+    left = function("Piece left(int batch, int m, int chunk, int lane)", either(lefts))
+    right = function("Piece right(int batch, int n, int chunk, int tap, int lane)", either(rights))
+    return list(counts), f"{left}\n{right}"
+
+
+def _operands(
+    arguments: Arguments, step: Dot, own: Product, halo: Halo | None, width: int, tile_n: int
+) -> tuple[Expr, str, str]:
+    element, count = Var("e", expr(lanes(own.left.dtype))), width // 16
+    depth = own.depth if halo is None else own.depth[2:]
     chunks = ceil_div(extent_of(depth), count * element.extent)
     lane = expr(Var("lane", expr(max(count, 2))))
     k = (expr(Var("chunk", chunks)) * count + (lane if count > 1 else 0)) * element.extent + expr(element)
@@ -95,31 +113,16 @@ def operand_functions(
     right_places = {**places, **spread(step.columns, n)}
     right_ends = [*ends, extent_of(step.columns) - 1 - n]
     if halo is None:
-        left = piece(
-            arguments,
-            step.main.left,
-            {**places, **spread(step.rows, _ROW)},
-            [*ends, extent_of(step.rows) - 1 - _ROW],
-            element,
-        )
+        ends.append(extent_of(step.rows) - 1 - _ROW)
+        left = piece(arguments, own.left, {**places, **spread(step.rows, _ROW)}, ends, element)
     else:
         assert step.sliding is not None
         left = _halo_piece(arguments, step, step.sliding, halo, places, ends, element)
-        taps = halo.taps
-        tap = (
-            expr(Var("tap", expr(taps)))
-            if count > 1
-            else expr(Var("tap", expr(math.ceil(taps / 2)))) * 2 + lane
-        )
-        right_places |= spread(step.main.depth[:2], tap)
-        right_ends.append(taps - 1 - tap)
-    right = piece(arguments, step.main.right, right_places, right_ends, element)
-    return chunks, "\n".join(
-        [
-            function("Piece left(int batch, int m, int chunk, int lane)", [left]),
-            function("Piece right(int batch, int n, int chunk, int tap, int lane)", [right]),
-        ]
-    )
+        pair = expr(Var("tap", expr(math.ceil(halo.taps / 2))))
+        tap = expr(Var("tap", expr(halo.taps))) if count > 1 else pair * 2 + lane
+        right_places |= spread(own.depth[:2], tap)
+        right_ends.append(halo.taps - 1 - tap)
+    return chunks, left, piece(arguments, own.right, right_places, right_ends, element)
 
 
 def _halo_piece(

@@ -63,7 +63,7 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
 def write(step: Dot, tactic: Tactic, target: Target) -> Candidate:
     arguments, rows = Arguments(), rows_of(step, None)
     epilogue = Epilogue.widest(step, rows, tactic.warp_n)
-    chunks, operands = operand_functions(arguments, step, None, _WIDTH, tactic.n)
+    (chunks,), operands = operand_functions(arguments, step, None, _WIDTH, tactic.n)
     row_tiles, column_tiles = (
         ceil_div(rows.count, tactic.m),
         math.ceil(extent_of(step.columns).usual / tactic.n),
