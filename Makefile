@@ -6,6 +6,8 @@ DEMO_EXTRAS := demo$(shell command -v nvidia-smi >/dev/null 2>&1 && echo ,cuda)
 TEST_EXTRAS := test$(shell test "$$(uname)" = Linux && echo ,cuda)
 ALL_EXTRAS := $(TEST_EXTRAS),test-heavy
 PYTEST_FLAGS ?= -q -n auto --maxprocesses 8
+# Modules are compiled when first imported, which is far quicker than compiling all of PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint clean
 
@@ -34,5 +36,5 @@ clean:
 .venv/test.installed: EXTRAS = $(TEST_EXTRAS)
 .venv/all.installed: EXTRAS = $(ALL_EXTRAS)
 .venv/%.installed: pyproject.toml | .venv/bin/pip
-	.venv/bin/pip install --quiet --editable ".[$(EXTRAS)]"
+	.venv/bin/pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	touch $@

@@ -262,6 +262,7 @@ def test_spellings_of_targets():
         ({"precision": "int4"}, "int4"),
         ({"targets": "sm_10"}, "no target 'sm_10'"),
         ({"workspace": "much"}, "workspace is 'much'"),
+        ({"tune_seconds": -1}, "tune_seconds is -1"),
         ({"device": "npu"}, "device is 'npu'"),
         ({"metric": "top1"}, "metric is 'top1'"),
         ({"outputs": 3}, "outputs is 3"),
@@ -285,5 +286,6 @@ def test_f2_on_a_gpu_a_layer_that_stays_in_float_uses_half_and_says_why():
         settings = {"calibration": batch_of(40), "method": "minmax", "device": "cuda", "tune": False}
         with tk.build(classifier(), **settings) as engine:
             layers = {layer["name"]: layer for layer in engine.report["layers"]}
+    assert engine.report["conversions"] == 1  # of the input
     assert [layers[name]["precision"] for name in ("stem", "body", "head")] == ["int8", "int8", "fp16"]
     assert layers["head"]["reason"] and {layer["device"] for layer in layers.values()} == {"cuda"}

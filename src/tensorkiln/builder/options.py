@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 import os
 import re
@@ -51,6 +52,14 @@ def parse_names(given: object, option: str) -> tuple[str, ...] | None:
     if not all(isinstance(name, str) for name in names):
         raise OptionError(f"{option} is {given!r}.", hint="Give a name, or a list of names.")
     return tuple(dict.fromkeys(map(str, names)))
+
+
+def parse_seconds(given: object, option: str) -> float | None:
+    if given is None:
+        return None
+    if not isinstance(given, numbers.Real) or not float(given) >= 0:
+        raise OptionError(f"{option} is {given!r}.", hint="Give a number of seconds, from 0 up.")
+    return float(given)
 
 
 def parse_targets(given: object) -> tuple[str, ...]:

@@ -44,6 +44,7 @@ def build(
     workspace: int | str | None = None,
     strict: bool = False,
     tune: bool = True,
+    tune_seconds: float | None = None,
     check: bool = True,
     save_to: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
@@ -74,6 +75,7 @@ def build(
         workspace: A ceiling on device memory, in bytes or as text such as "2GiB".
         strict: Refuse a layer that has no GPU kernel, instead of running it on the CPU.
         tune: Time the kernels' tactics on the GPU. Otherwise each takes its first.
+        tune_seconds: A budget for that timing. Past it, layers take their cached or first tactic.
         check: Run the engine beside the source model, and fail if they disagree.
         save_to: A file to save the engine in. If that fails, the next build still reuses the calibration.
         progress: Called with (stage, done, total or None) as the work advances.
@@ -94,8 +96,9 @@ def build(
         keep_float=keep_float,
     )
     ceiling = None if workspace is None else parse_bytes(workspace, "workspace")
+    budget = options.parse_seconds(tune_seconds, "tune_seconds")
     request = plans.GpuRequest(
-        *plans.choose_gpu(device, options.parse_targets(targets)), tune, ceiling, strict
+        *plans.choose_gpu(device, options.parse_targets(targets)), tune, ceiling, strict, budget
     )
     options.require_callables(metric=metric, progress=progress)
     if save_to is not None:

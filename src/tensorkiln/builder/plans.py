@@ -30,6 +30,7 @@ class GpuRequest:
     tune: bool = True
     workspace: int | None = None
     strict: bool = False
+    tune_seconds: float | None = None
 
 
 def choose_gpu(device: object, targets: tuple[str, ...]) -> tuple[tuple[str, ...], cuda.Device | None]:
@@ -105,6 +106,7 @@ def with_gpu_plans(data: EngineData, model: ir.Model, request: GpuRequest, progr
             tune_on=tuned.index if tuned and tuned.target == target else None,
             workspace=request.workspace,
             strict=request.strict,
+            tune_seconds=request.tune_seconds,
             progress=progress,
         )
         for target in request.targets

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from tensorkiln.engine.codec import plain
+from tensorkiln.engine.cuda_plan import CudaPlan, GpuSegment
 from tensorkiln.engine.layers import Layer
 from tensorkiln.engine.release import FORMAT_VERSION, RELEASE
 from tensorkiln.engine.schema import EngineData, TensorSpec
@@ -34,10 +35,18 @@ def with_report(data: EngineData, **entries: Any) -> EngineData:
         "tuned_on": {plan.target: plan.tuned_on for plan in data.cuda if plan.tuned_on},
         "int8_mac_fraction": sum(layer.macs for layer in layers if layer.precision == "int8") / (total or 1),
         "macs": total,
+        "conversions": _conversions(first) if first else None,
         "memory": first.memory if first else {"weights": stored, "arena": data.cpu.arena},
         "layers": [_layer(layer, data.precision) for layer in layers],
     }
     return dataclasses.replace(data, report=plain(current | data.report | current | entries))
+
+
+def _conversions(plan: CudaPlan) -> int:
+    """The kernels that compute no layer of their own: they change a type or a layout for a product."""
+    tasks = [task for segment in plan.segments if isinstance(segment, GpuSegment) for task in segment.tasks]
+    products = {layer for task in tasks if task.macs != 0 for layer in task.layers}
+    return sum(task.macs == 0 and products.issuperset(task.layers) for task in tasks)
 
 
 def _tensor(spec: TensorSpec) -> dict[str, Any]:

@@ -89,6 +89,9 @@ def build(
     ] = None,
     strict: Annotated[bool, _option("--strict", help="Refuse a layer that has no GPU kernel.")] = False,
     tune: Annotated[bool, _option(help="Time the kernels' tactics on the GPU. Default: yes.")] = True,
+    tune_seconds: Annotated[
+        float | None, _option(metavar="SECONDS", help="A budget for that timing.")
+    ] = None,
     check: Annotated[bool, _option(help="Compare the engine with the source model. Default: yes.")] = True,
     timeout: Annotated[
         float,
@@ -125,6 +128,7 @@ def build(
         workspace=workspace,
         strict=strict,
         tune=tune,
+        tune_seconds=tune_seconds,
         check=check,
         save_to=path,
     )

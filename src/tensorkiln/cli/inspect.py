@@ -55,6 +55,8 @@ def _facts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Runs on", ", ".join([*targets, "cpu"])
     counts = collections.Counter(f"{layer['precision']} on {layer['device']}" for layer in report["layers"])
     yield "Layers", ", ".join(f"{count} in {where}" for where, count in counts.most_common()) or "none"
+    if (conversions := report.get("conversions")) is not None:
+        yield "Conversions", f"{conversions} kernels only change a type or a layout"
     yield "Memory", ", ".join(f"{part} {format_bytes(count)}" for part, count in report["memory"].items())
     for heading in ("calibration", "accuracy", "check"):
         if text := _pairs(report.get(heading) or {}):
