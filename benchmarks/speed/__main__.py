@@ -8,27 +8,26 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
-import torch
-
 import tensorkiln as tk
-from benchmarks.speed.build import build, tune
+from benchmarks.speed.cases import BATCHES, Case
 from benchmarks.speed.child import Child, ChildError
-from benchmarks.speed.measure import Bench
-from benchmarks.speed.peers import PEERS
-from benchmarks.speed.workloads import WORKLOADS, Case
 from tensorkiln.runtime.cuda import find_device
 
 START = time.monotonic()
-MEASURING_SECONDS = 90
+MEASURING_SECONDS = 40
+PEERS = ("cudnn", "compile")
+# With so many processes at once, pools of a thread for each core would only fight.
+THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "3"}
 
 
 def parse():
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
-    add("cases", nargs="*", metavar="WORKLOAD[:BATCH,...]", help=f"default: all of {', '.join(WORKLOADS)}")
+    add("cases", nargs="*", metavar="WORKLOAD[:BATCH,...]", help=f"default: all of {', '.join(BATCHES)}")
     add("--precision", nargs="*", default=["int8", "fp16"], choices=["int8", "fp16", "fp32"])
     add("--peers", nargs="*", default=PEERS, choices=PEERS, help="none after the flag skips them")
     add("--untuned", action="store_true", help="take each layer's first tactic")
@@ -38,11 +37,11 @@ def parse():
     add("--json", type=Path, help="a file for the results, written again after each case")
     options = parser.parse_args()
     options.selection = []
-    for text in options.cases or WORKLOADS:
+    for text in options.cases or BATCHES:
         name, _, batches = text.partition(":")
-        if name not in WORKLOADS or (batches and not all(part.isdigit() for part in batches.split(","))):
+        if name not in BATCHES or (batches and not all(part.isdigit() for part in batches.split(","))):
             parser.error(f"{text!r} is not a workload with batch sizes, such as resnet50:1,8")
-        sizes = map(int, batches.split(",")) if batches else WORKLOADS[name].batches
+        sizes = map(int, batches.split(",")) if batches else BATCHES[name]
         options.selection += [(name, size) for size in sizes]
     return options
 
@@ -52,30 +51,31 @@ def log(message):
 
 
 class Run:
-    """Prepares all cases side by side, and then times them one at a time on a quiet GPU."""
+    """Prepares all cases side by side, and then times them one at a time on a quiet GPU.
 
-    def __init__(self, options, target, stack):
-        self.options, self.target, self.stack = options, target, stack
+    A case has two processes: one with PyTorch, which writes the model and later times everything, and one
+    that builds the engines.
+    """
+
+    def __init__(self, options, stack):
+        self.options, self.stack = options, stack
         self.deadline = START + options.patience
         self.tuning = threading.Lock()
-        self.building = threading.Semaphore(max(1, (os.cpu_count() or 1) // 3))
         self.errors = {}
 
-    def prepare(self, case):
+    def prepare(self, case, cores):
         """Gives the child that holds the case's peers, or None when it could not be made."""
-        if not case.calibration.exists():
-            with Child() as child:
-                if not self._step(child, case, "model", Case.write, case):
-                    return None
-        with ThreadPoolExecutor() as pool:
-            for precision in self.options.precision:
-                pool.submit(self._build, case, precision)
-            return self._start_bench(case, self.options.peers, self.deadline)
+        bench, written = self.stack.enter_context(Child()), Future()
+        with ThreadPoolExecutor(1) as pool:
+            building = pool.submit(self._build, case, cores, written)
+            written.set_result(self._step(bench, case, "model", ("benchmarks.speed.measure", "Bench"), case))
+            ready = written.result() and self._step(
+                bench, case, "peers", "add_peers", self.options.peers, self.deadline, grace=20
+            )
+            building.result()
+        return bench if ready else None
 
     def measure(self, case, child):
-        if child is None and case.calibration.exists():  # most likely torch.compile ran out of time
-            peers = [kind for kind in self.options.peers if kind != "compile"]
-            child = self._start_bench(case, peers, time.monotonic() + MEASURING_SECONDS)
         precisions = [each for each in self.options.precision if case.engine(each).exists()]
         results = {}
         if child:
@@ -89,29 +89,26 @@ class Run:
             results.setdefault(name, {})["error"] = error
         return _with_ratios(results)
 
-    def _start_bench(self, case, peers, deadline):
-        child = self.stack.enter_context(Child())
-        try:
-            child.call(deadline, Bench, case, peers)
-        except ChildError as error:
-            child.close()
-            return self._fail(case, "peers", error)
-        log(f"{case} peers ready")
-        return child
-
-    def _build(self, case, precision):
-        path = case.engine(precision)
-        job = (case.model, case.calibration, path, case.batch, precision, self.target)
+    def _build(self, case, cores, written):
+        wanted = [each for each in self.options.precision if not case.engine(each).exists()]
+        tune = not self.options.untuned
         with Child() as child:
-            with self.building:
-                built = path.exists() or self._step(child, case, precision, build, *job)
-            if built and not self.options.untuned:
-                with self.tuning:
-                    self._step(child, case, f"{precision} tuning", tune, path)
+            if not (
+                wanted
+                and self._step(child, case, "builder", ("benchmarks.speed.build", "Engines"), cores)
+                and written.result()
+                and self._step(
+                    child, case, "ranges", "read", case.model, case.sample, case.batch, "int8" in wanted
+                )
+            ):
+                return
+            for precision in wanted:
+                with self.tuning if tune else contextlib.nullcontext():
+                    self._step(child, case, precision, "build", case.engine(precision), precision, tune)
 
-    def _step(self, child, case, name, function, *args):
+    def _step(self, child, case, name, function, *args, grace=0):
         try:
-            child.call(self.deadline, function, *args)
+            child.call(self.deadline + grace, function, *args)
         except ChildError as error:
             return self._fail(case, name, error)
         log(f"{case} {name} done")
@@ -120,6 +117,16 @@ class Run:
     def _fail(self, case, name, error):
         log(f"{case} {name} FAILED: {error}")
         self.errors.setdefault(case, {})[name] = str(error)
+
+
+def _shares_of_cores(count):
+    """Each build compiles on a few cores. They overlap, so that one which ends early leaves none idle."""
+    cores = sorted(os.sched_getaffinity(0))
+    width = min(len(cores), max(2, 2 * len(cores) // count))
+    return [
+        {cores[(index * len(cores) // count + k) % len(cores)] for k in range(width)}
+        for index in range(count)
+    ]
 
 
 def _with_ratios(results):
@@ -153,19 +160,25 @@ def describe(case, name, result):
 
 def main():
     options = parse()
+    os.environ.update(THREADS)
     try:
         device = find_device(0)
     except tk.KilnError as error:
         sys.exit(str(error))
-    document = {"card": device.name, "torch": torch.__version__, "tensorkiln": tk.__version__, "cases": {}}
-    print(f"{device.name}, PyTorch {torch.__version__}", flush=True)
+    document = {
+        "card": device.name,
+        "torch": metadata.version("torch"),
+        "tensorkiln": tk.__version__,
+        "cases": {},
+    }
+    print(f"{device.name}, PyTorch {document['torch']}", flush=True)
     with contextlib.ExitStack() as stack:
         folder = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.mkdir(parents=True, exist_ok=True)
         cases = [Case(name, batch, folder) for name, batch in dict.fromkeys(options.selection)]
-        run = Run(options, device.target, stack)
+        run = Run(options, stack)
         with ThreadPoolExecutor(len(cases)) as pool:
-            children = list(pool.map(run.prepare, cases))
+            children = list(pool.map(run.prepare, cases, _shares_of_cores(len(cases))))
         for case, child in zip(cases, children, strict=True):
             results = document["cases"][str(case)] = run.measure(case, child)
             print("\n".join(describe(case, *item) for item in results.items()), flush=True)

@@ -1,37 +1,78 @@
-"""Builds one engine. It imports no PyTorch, so its process starts quickly."""
+"""Builds a case's engines. It imports no PyTorch, and runs the network on the CPU only once."""
 
+import os
 import time
 import warnings
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 import tensorkiln as tk
+from tensorkiln import graph
+from tensorkiln.backends.cpu import lower
+from tensorkiln.engine.schema import ShapeRange
+from tensorkiln.engine.weights import TensorStore
+from tensorkiln.frontends import read_model
+from tensorkiln.runtime.cpu import CpuProgram
+
+HEADROOM = 1.25  # one sample understates the ranges
 
 
-def build(model, calibration, path, batch, precision, target):
-    """Needs no GPU, so many can run at once. The outputs are checked later, on the GPU."""
-    samples = np.load(calibration)
-    name = onnx.load(model, load_external_data=False).graph.input[0].name
-    options = {"shapes": {name: (batch, *samples.shape[1:])}, "precision": precision, "check": False}
-    if precision == "int8":
-        # Random weights have no accuracy to guard, and no layer may leave INT8 for its sake.
-        options |= {"calibration": samples, "method": "minmax", "max_drop": 1.0}
-    start = time.perf_counter()
-    with warnings.catch_warnings(action="ignore", category=tk.KilnWarning):
-        engine = tk.build(model, device="cpu", targets=[target], **options)
-    _save(engine, path, "build_seconds", start)
+class Engines:
+    """`cores` are those that compile, unless the tactics are timed: then one build has the whole machine."""
+
+    def __init__(self, cores):
+        self._every_core = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, cores)
+
+    def read(self, path, sample_path, batch, calibrate):
+        """The ranges are min-max, from one run. Random weights have no accuracy for the guard to keep."""
+        sample, source = np.load(sample_path), read_model(path).model
+        self._model = _at_shape(source, (batch, *sample.shape[1:]))
+        if calibrate:
+            small = self._model.clone() if len(sample) == batch else _at_shape(source, sample.shape)
+            known = {value.name for value in _tensors(self._model)}
+            self._ranges = {name: span for name, span in _extremes(small, sample).items() if name in known}
+
+    def build(self, path, precision, tune):
+        if tune:
+            os.sched_setaffinity(0, self._every_core)
+        start, ranges = time.perf_counter(), self._ranges if precision == "int8" else None
+        with warnings.catch_warnings(action="ignore", category=tk.KilnWarning):
+            engine = tk.build(
+                self._model, precision=precision, ranges=ranges, device="cuda", tune=tune, check=False
+            )
+        with engine:
+            engine.metadata["tuning_seconds" if tune else "build_seconds"] = (
+                f"{time.perf_counter() - start:.1f}"
+            )
+            engine.save(path)
 
 
-def tune(path):
-    """Compiles the engine's graph again, this time timing its tactics."""
-    start = time.perf_counter()
-    with warnings.catch_warnings(action="ignore", category=tk.KilnWarning):
-        engine = tk.load(path, device="cuda", recompile=True)
-    _save(engine, path, "tuning_seconds", start)
+def _at_shape(source, shape):
+    shapes = {source.graph.inputs[0].name: ShapeRange(shape, shape, shape)}
+    return graph.clean(read_model(source, shapes=shapes).model)
 
 
-def _save(engine, path, step, start):
-    with engine:
-        engine.metadata[step] = f"{time.perf_counter() - start:.1f}"
-        engine.save(path)
+def _tensors(model):
+    values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
+    return [value for value in values if value.name and value.dtype == ir.DataType.FLOAT]
+
+
+def _extremes(model, sample):
+    tensors, b = _tensors(model), graph.Builder("extremes", model.opset_imports)
+    names = [value.name for value in tensors]
+    ends = [b(op, value, keepdims=0) for value in tensors for op in ("ReduceMin", "ReduceMax")]
+    for value, reducers in zip(tensors, zip(b.nodes[::2], b.nodes[1::2], strict=True), strict=True):
+        model.graph.insert_after(value.producer() or model.graph[0], reducers)
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(ends)
+    graph.tidy(model, [f"extreme {index}" for index in range(len(ends))])
+    store = TensorStore()
+    found = CpuProgram(lower(model, store), store, transient=True).run({model.graph.inputs[0].name: sample})
+    pairs = np.reshape([float(found[value.name]) for value in model.graph.outputs], (-1, 2))
+    return {
+        name: (HEADROOM * min(low, 0), HEADROOM * max(high, 0))
+        for name, (low, high) in zip(names, pairs.tolist(), strict=True)
+        if 0 < high - low < 1e30
+    }

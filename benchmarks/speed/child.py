@@ -1,5 +1,6 @@
 """A child process that takes orders, so that a crash or a hang costs one result and not the run."""
 
+import importlib
 import multiprocessing
 import os
 import signal
@@ -21,8 +22,10 @@ class Child:
         theirs.close()
 
     def call(self, deadline, function, *args):
-        """`function(*args)` in the child, which keeps the result. A string names a method of the kept one."""
+        """(module, class) makes an object that the child keeps, and a string calls a method of that."""
         try:
+            if time.monotonic() > deadline:
+                raise ChildError("out of time")
             self._pipe.send((function, args))
             if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
                 self.close()
@@ -63,7 +66,8 @@ def _serve(pipe):
             if isinstance(function, str):
                 pipe.send((None, getattr(kept, function)(*args)))
             else:
-                kept = function(*args)
+                module, name = function
+                kept = getattr(importlib.import_module(module), name)(*args)
                 pipe.send((None, None))
         except Exception as error:
             traceback.print_exc(limit=-8)

@@ -11,34 +11,42 @@ import torch
 
 import tensorkiln as tk
 from benchmarks.speed import checks
-from benchmarks.speed.peers import Networks
+from benchmarks.speed.peers import Networks, OutOfTime
+from benchmarks.speed.workloads import WORKLOADS
 
 ROUNDS = 3
-SECONDS = 0.1  # for each contender in each round
+SECONDS = 0.05  # for each contender in each round
 CALLERS = 3
+GRACE = 10  # seconds past the deadline, for a peer that compiles nothing
+LARGEST_HOST_INPUT = 128 << 20
 
 
 class Bench:
     """One case's contenders, all in this process."""
 
-    def __init__(self, case, peers):
+    def __init__(self, case):
         torch.set_grad_enabled(False)
-        self.case = case
-        self.host = case.workload.inputs(case.batch, 2)
-        self.x = self.host.cuda()
-        networks = Networks(case, self.x)
-        self.reference = networks.reference()
+        self.case, self.workload = case, WORKLOADS[case.name]
         self.results, self.timers = {}, {}
-        for kind in peers if case.workload.peer else ():
-            self._attempt(kind, self._add_peer, networks)
+        if not case.sample.exists():  # written last, it shows that the model is whole
+            self.workload.write(case.model, case.batch)
+            np.save(case.sample, self.workload.inputs(self.workload.traced_batch(case.batch), 1).numpy())
+
+    def add_peers(self, peers, deadline):
+        self.x = self.workload.inputs(self.case.batch, 2, "cuda")
+        networks = Networks(self.case, self.x)
+        self.reference = networks.reference()
+        for kind in peers if self.workload.peer else ():
+            self._attempt(kind, self._add_peer, networks, deadline + GRACE * (kind != "compile"))
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
     def measure(self, precisions, profile):
         engines = {}
-        self._time(self.timers)  # the peers are on record should a kernel of ours spoil the context
+        self._time(self.timers, 1)  # the peers are on record should a kernel of ours spoil the context
         for precision in precisions:
             self._attempt(precision, self._add_engine, engines)
-        self._time(self.timers)
+        self._time(self.timers, ROUNDS)
         for precision, engine in engines.items():
             self._attempt(precision, self._add_call_times, engine)
             if profile:
@@ -49,13 +57,13 @@ class Bench:
         result = self.results.setdefault(name, {})
         try:
             step(name, result, *args)
-        except Exception as error:
+        except (Exception, OutOfTime) as error:
             traceback.print_exc(limit=-6)
             result.setdefault("error", f"{type(error).__name__}: {str(error)[:300]}")
 
-    def _add_peer(self, kind, result, networks):
-        peer = networks.peer(kind)
-        result |= checks.compare(self.case.workload, "fp16", peer.outputs, self.reference)
+    def _add_peer(self, kind, result, networks, deadline):
+        peer = networks.peer(kind, deadline)
+        result |= checks.compare(self.workload, "fp16", peer.outputs, self.reference)
         self.timers[kind] = peer.samples
 
     def _add_engine(self, precision, result, engines):
@@ -70,7 +78,7 @@ class Bench:
             "cpu_layers": sum(layer["device"] == "cpu" for layer in report["layers"]),
         }
         outputs = [each.numpy() for each in engine.run(self.x).values()]
-        result |= checks.compare(self.case.workload, precision, outputs, self.reference)
+        result |= checks.compare(self.workload, precision, outputs, self.reference)
         feeds = {engine.inputs[0].name: self.x}
         if result["cpu_layers"]:  # no single graph to replay, and the copies must count
             self.timers[precision] = lambda repeats: self._calls(engine, self.x, repeats)
@@ -80,7 +88,7 @@ class Bench:
             )
         engines[precision] = engine
 
-    def _time(self, timers):
+    def _time(self, timers, rounds):
         """The contenders take turns, so that heat and clocks treat them alike."""
         samples = {name: [] for name in timers}
 
@@ -89,7 +97,7 @@ class Bench:
             samples[name] += timers[name](repeats)
             result["microseconds"] = round(statistics.median(samples[name]), 1)
 
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name in timers:
                 self._attempt(name, take_turn)
 
@@ -105,10 +113,12 @@ class Bench:
         return times[2:]
 
     def _add_call_times(self, _, result, engine):
-        host = self.host.numpy()
         repeats = _repeats(result["microseconds"])
         result["call_microseconds"] = round(statistics.median(self._calls(engine, self.x, repeats)), 1)
-        repeats = _repeats(self._calls(engine, host, 1)[0])
+        if self.x.nbytes > LARGEST_HOST_INPUT:
+            return
+        host = self.x.cpu().numpy()
+        repeats = max(_repeats(self._calls(engine, host, 1)[0]), 8)
         result["host_microseconds"] = round(statistics.median(self._calls(engine, host, repeats)), 1)
         with ThreadPoolExecutor(CALLERS) as pool:
             inputs = [np.array(host) for _ in range(CALLERS)]

@@ -1,11 +1,14 @@
 """The PyTorch contenders: FP16, channels last, on an input that is already in that form."""
 
+import contextlib
+import signal
+import time
+
 import torch
 from torch._inductor import config
 
 from benchmarks.speed import checks, translate
-
-PEERS = ("cudnn", "compile")
+from benchmarks.speed.workloads import DISTINCT, WORKLOADS, repeated
 
 
 class Peer:
@@ -45,8 +48,8 @@ class Networks:
     """One case's network in PyTorch, in the forms that the reference and the peers need."""
 
     def __init__(self, case, x):
-        self._workload, self._x = case.workload, x
-        self._model = translate.read(case.model, x.shape) if case.workload.peer == "graph" else None
+        self._workload, self._x = WORKLOADS[case.name], x
+        self._model = translate.read(case.model, x.shape) if self._workload.peer == "graph" else None
 
     def _module(self, fused=False):
         module = translate.translate(self._model, fused=fused) if self._model else self._workload.module()
@@ -57,7 +60,9 @@ class Networks:
         workload = self._workload
         module = workload.module().to(self._x.device) if workload.network else self._module()
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-            outputs = _as_tuple(module(self._x))
+            outputs = _as_tuple(module(self._x[:DISTINCT] if workload.network else self._x))
+        if workload.network and len(self._x) > DISTINCT:
+            outputs = [repeated(each, len(self._x)) for each in outputs]
         if workload.nms:
             found = checks.suppress(*outputs, module.anchors(*workload.shape[1:]).to(self._x.device))
             return [(boxes.cpu(), classes.cpu()) for boxes, classes in found]
@@ -73,9 +78,31 @@ class Networks:
             return torch.autocast(x.device.type, torch.float16)(module.forward), x
         return _compiled(module.half()) if kind == "compile" else module.half(), x
 
-    def peer(self, kind):
+    def peer(self, kind, deadline):
         torch.backends.cudnn.benchmark = True
-        return Peer(*self.function(kind), capture=self._workload.peer != "detector")
+        function, x = self.function(kind)
+        with _until(deadline):
+            function(x)
+        return Peer(function, x, capture=self._workload.peer != "detector")
+
+
+class OutOfTime(BaseException):
+    """Not an `Exception`, which torch.compile would catch."""
+
+
+@contextlib.contextmanager
+def _until(deadline):
+    def stop(*_):
+        raise OutOfTime("the peer was still compiling")
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(
+        signal.ITIMER_REAL, max(deadline - time.monotonic(), 0.001), 1
+    )  # again, should it be swallowed
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _compiled(module):

@@ -1,7 +1,8 @@
 """What is timed. Each workload becomes one ONNX file, from which we and the peers take the same weights."""
 
+import contextlib
+import copy
 import functools
-import math
 import os
 import re
 import warnings
@@ -9,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -18,6 +18,7 @@ from onnx import TensorProto, helper, numpy_helper
 from benchmarks.speed import networks
 from tensorkiln.frontends import read_model
 
+DISTINCT = 32
 NMS = {"score_threshold": 0.05, "iou_threshold": 0.5, "max_output_boxes": 100}
 
 
@@ -26,48 +27,65 @@ class Workload:
     """`network` makes a PyTorch module; a workload without one has `source`, which writes a model file."""
 
     shape: tuple[int, int, int]
-    batches: tuple[int, ...]
     network: Callable | None = None
     source: Callable | None = None
     peer: str | None = "graph"  # "graph" translates the ONNX file; "module" and "detector" run `network`
     bytes_in: bool = False
     nms: bool = False
 
-    def inputs(self, count, seed):
-        x = networks.pictures(min(count, 32), self.shape, seed)
-        x = x.repeat(-(-count // len(x)), 1, 1, 1)[:count]
-        return (x * 255).round().byte().permute(0, 2, 3, 1).contiguous() if self.bytes_in else x
+    def inputs(self, count, seed, device="cpu"):
+        """A large batch repeats its first `DISTINCT` pictures."""
+        x = networks.pictures(min(count, DISTINCT), self.shape, seed).to(device)
+        x = (x * 255).round().byte().permute(0, 2, 3, 1) if self.bytes_in else x
+        return repeated(x, count).contiguous()
 
     def module(self):
-        with torch.no_grad():
-            torch.manual_seed(0)
-            return self.network().eval()
+        return copy.deepcopy(_seeded(self.network))
+
+    def traced_batch(self, batch):
+        """Only a detector's code loops over the pictures. The others are traced with just one."""
+        return batch if self.peer == "detector" else 1
 
     def write(self, path, batch):
-        """Writes the model for this batch size."""
         if self.source:
-            source = read_model(self.source(path), random_weights=True)
-            model = source.model
-            model.graph.inputs[0].shape = ir.Shape([batch, *self.shape])
-            ir.save(model, path)
+            ir.save(read_model(self.source(path), random_weights=True).model, path)
             return
-        module = self.module()
-        # Only a detector's code loops over the pictures. The others are traced with one, which is quicker.
-        traced = batch if self.peer == "detector" else 1
-        dynamic = None if traced == batch else {"x": {0: "batch"}}
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            torch.backends.mha.set_fastpath_enabled(False)
-            torch.onnx.export(
-                module,
-                (self.inputs(traced, 0),),
-                path,
-                input_names=["x"],
-                dynamic_axes=dynamic,
-                opset_version=18,
-                dynamo=False,
-            )
+        x = self.inputs(self.traced_batch(batch), 0)
+        on_gpu = False
+        if len(x) > 1 and torch.cuda.is_available():
+            with contextlib.suppress(RuntimeError):  # some releases mix devices as they export
+                _export(self.module().cuda(), x.cuda(), batch, path)
+                on_gpu = True
+        if not on_gpu:
+            _export(self.module(), x, batch, path)
         if self.nms:
-            _append_nms(path, module.anchors(*self.shape[1:]).numpy())
+            _append_nms(path, self.module().anchors(*self.shape[1:]).numpy())
+
+
+def _export(module, x, batch, path):
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch.onnx.export(
+            module,
+            (x,),
+            path,
+            input_names=["x"],
+            dynamic_axes=None if len(x) == batch else {"x": {0: "batch"}},
+            opset_version=18,
+            do_constant_folding=False,
+            dynamo=False,
+        )
+
+
+@functools.cache
+def _seeded(network):
+    with torch.no_grad():
+        torch.manual_seed(0)
+        return network().eval()
+
+
+def repeated(rows, count):
+    return rows if len(rows) == count else torch.cat([rows] * -(-count // len(rows)))[:count]
 
 
 def _append_nms(path, anchors):
@@ -99,50 +117,17 @@ def _fcn(classes, beside):
 
 
 WORKLOADS = {
-    "resnet50": Workload((3, 224, 224), (1, 8, 128), networks.resnet50),
+    "resnet50": Workload((3, 224, 224), networks.resnet50),
     "resnet50-uint8": Workload(
-        (3, 224, 224), (1, 128), lambda: networks.FromBytes(networks.resnet50()), peer=None, bytes_in=True
+        (3, 224, 224), lambda: networks.FromBytes(networks.resnet50()), peer=None, bytes_in=True
     ),
-    "yolov4-csp": Workload((3, 512, 512), (8,), source=lambda _: _architecture("yolov4-csp.cfg")),
-    "retinanet": Workload((3, 640, 640), (8,), networks.RetinaNetHeads),
-    "retinanet-nms": Workload((3, 640, 640), (8,), networks.RetinaNetHeads, peer=None, nms=True),
-    "fcn8s-20": Workload((3, 512, 1024), (1,), source=functools.partial(_fcn, 20)),
-    "fcn8s-6": Workload((3, 512, 1024), (1,), source=functools.partial(_fcn, 6)),
-    "mask-rcnn": Workload((3, 576, 960), (6,), networks.MaskRcnn, peer="detector"),
-    "espcn-x2": Workload((1, 540, 960), (1,), networks.espcn_x2),
-    "mobilenet-v2": Workload((3, 224, 224), (128,), networks.mobilenet_v2),
-    "vit-b-16": Workload((3, 224, 224), (32,), networks.vit_b_16, peer="module"),
+    "yolov4-csp": Workload((3, 512, 512), source=lambda _: _architecture("yolov4-csp.cfg")),
+    "retinanet": Workload((3, 640, 640), networks.RetinaNetHeads),
+    "retinanet-nms": Workload((3, 640, 640), networks.RetinaNetHeads, peer=None, nms=True),
+    "fcn8s-20": Workload((3, 512, 1024), source=functools.partial(_fcn, 20)),
+    "fcn8s-6": Workload((3, 512, 1024), source=functools.partial(_fcn, 6)),
+    "mask-rcnn": Workload((3, 576, 960), networks.MaskRcnn, peer="detector"),
+    "espcn-x2": Workload((1, 540, 960), networks.espcn_x2),
+    "mobilenet-v2": Workload((3, 224, 224), networks.mobilenet_v2),
+    "vit-b-16": Workload((3, 224, 224), networks.vit_b_16, peer="module"),
 }
-
-
-@dataclass(frozen=True)
-class Case:
-    """A workload at one batch size, and the folder that holds its files."""
-
-    name: str
-    batch: int
-    folder: Path
-
-    def __str__(self):
-        return f"{self.name}:{self.batch}"
-
-    @property
-    def workload(self):
-        return WORKLOADS[self.name]
-
-    @property
-    def model(self):
-        return self.folder / f"{self.name}-{self.batch}.onnx"
-
-    def engine(self, precision):
-        return self.folder / f"{self.name}-{self.batch}-{precision}.kiln"
-
-    @property
-    def calibration(self):
-        return self.model.with_suffix(".npy")
-
-    def write(self):
-        """Writes the model, and last the calibration data, which shows that both are whole."""
-        self.workload.write(self.model, self.batch)
-        count = 16 if math.prod(self.workload.shape) < 200_000 else max(min(self.batch, 8), 4)
-        np.save(self.calibration, self.workload.inputs(count, 1).numpy())

@@ -13,6 +13,7 @@ import functools
 import gc
 import itertools
 import threading
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -90,6 +91,7 @@ class FakeDriver:
         self._thread = threading.local()
 
     def __enter__(self):
+        self._finalizers = set(weakref.finalize._registry)
         self._originals = {name: getattr(cu, name) for name in dir(self) if name.startswith("cu")}
         for name in self._originals:
             setattr(cu, name, self._wrap(name))
@@ -97,7 +99,13 @@ class FakeDriver:
         return self
 
     def __exit__(self, kind, *_):
-        gc.collect()  # no finalizer may outlive the driver that it calls
+        gc.collect()
+        # The real driver must never see a handle of ours.
+        for finalizer in weakref.finalize._registry.keys() - self._finalizers:
+            if (alive := finalizer.peek()) and type(alive[0]).__module__.startswith(
+                "tensorkiln.runtime.cuda"
+            ):
+                finalizer.detach()
         for name, function in self._originals.items():
             setattr(cu, name, function)
         primary_device.cache_clear()

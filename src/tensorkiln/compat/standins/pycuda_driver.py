@@ -24,6 +24,7 @@ class DeviceAllocation:
         memory = device_memory()
         self._address = memory.allocate(int(nbytes))
         self.free = weakref.finalize(self, memory.free, self._address)
+        self.free.atexit = False
 
     def __int__(self) -> int:
         return self._address

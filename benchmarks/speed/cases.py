@@ -1,0 +1,41 @@
+"""The names of the workloads, and the files of one case. Importing this is quick: it needs no PyTorch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+BATCHES = {
+    "resnet50": (1, 8, 128),
+    "resnet50-uint8": (1, 128),
+    "yolov4-csp": (8,),
+    "retinanet": (8,),
+    "retinanet-nms": (8,),
+    "fcn8s-20": (1,),
+    "fcn8s-6": (1,),
+    "mask-rcnn": (6,),
+    "espcn-x2": (1,),
+    "mobilenet-v2": (128,),
+    "vit-b-16": (32,),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A workload at one batch size, and the folder that holds its files."""
+
+    name: str
+    batch: int
+    folder: Path
+
+    def __str__(self):
+        return f"{self.name}:{self.batch}"
+
+    @property
+    def model(self):
+        return self.folder / f"{self.name}-{self.batch}.onnx"
+
+    @property
+    def sample(self):
+        return self.model.with_suffix(".npy")
+
+    def engine(self, precision):
+        return self.folder / f"{self.name}-{self.batch}-{precision}.kiln"
