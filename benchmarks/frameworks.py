@@ -85,9 +85,7 @@ def _missed(found, wanted):
         )
         hits += near.any() and min(masks) < 0.01 * wanted.get("masks", np.ones(row + 1))[row].mean() + 1e-9
     scores = wanted["scores"]
-    print(
-        f"  {len(found['boxes'])} detections; PyTorch has {len(scores)}, at {scores[-1]:.2f} to {scores[0]:.2f}"
-    )
+    print(f"  {len(found['boxes'])} found; PyTorch has {len(scores)}, at {scores[-1]:.2f} to {scores[0]:.2f}")
     return 1 - hits / len(wanted["boxes"])
 
 
@@ -155,6 +153,7 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--samples", type=int, default=14, help="calibration pictures")
     parser.add_argument("--method", default="auto")
+    parser.add_argument("--max-drop", type=float)
     options = parser.parse_args()
     if not os.environ.get("TENSORKILN_DATA") or not set(options.names) <= set(CASES):
         parser.error(f"set TENSORKILN_DATA to the test data's folder, and choose among {', '.join(CASES)}")
@@ -167,7 +166,9 @@ def main():
             wanted = case.reference(x)
             for precision in options.precision:
                 calibration = (
-                    {"calibration": samples, "method": options.method} if precision == "int8" else {}
+                    {"calibration": samples, "method": options.method, "max_drop": options.max_drop}
+                    if precision == "int8"
+                    else {}
                 )
                 try:
                     engine = tk.build(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 from pathlib import Path
 
@@ -22,10 +23,11 @@ def locate(source: str | os.PathLike[str], what: str = "model") -> Path:
     try:
         if text and path.exists():
             return path
-        beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        beside = [entry.name for entry in path.parent.glob("[!.]*")]
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from error
-    hint = did_you_mean(path.name, sorted(beside)) if beside else "Check the path."
+    near = difflib.get_close_matches(path.name, beside)
+    hint = did_you_mean(path.name, near) if near else "Check the path."
     raise ModelError(f"The {what} {text!r} does not exist.", hint=hint)
 
 

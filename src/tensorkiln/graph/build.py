@@ -76,11 +76,6 @@ class Builder:
             detach(node)
         self.nodes = []
 
-    def graph(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> ir.Graph:
-        """The nodes as a branch or a loop body."""
-        own = [self("Identity", value) for value in outputs]
-        return ir.Graph(inputs, own, nodes=self.nodes, name=self.scope or "graph")
-
     def model(self, inputs: Sequence[ir.Value], outputs: Mapping[str, ir.Value]) -> ir.Model:
         graph = ir.Graph(
             inputs,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+import onnx
 import onnx_ir as ir
 
 from tensorkiln.graph import control
@@ -56,6 +57,8 @@ def clean(model: ir.Model) -> ir.Model:
     used = {"", *(node.domain for node in graph.all_nodes())}
     for domain in set(opsets) - used:
         del opsets[domain]
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    model.ir_version = max(IR_VERSION, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
     return model
 
 
@@ -66,7 +69,6 @@ def _prepare(model: ir.Model) -> None:
     sort(model)
     version = model.opset_imports.get("", OPSET)
     model.opset_imports[""] = max(version, OPSET)
-    model.ir_version = max(model.ir_version, IR_VERSION)
     for graph in [main, *main.subgraphs()]:
         for value in list(graph.initializers.values()):
             if value.const_value is not None:

@@ -208,12 +208,7 @@ def _build(
             raise _BatchIsFixedError
         for name, value in zip(step.tops, results, strict=True):
             # When layers work in place, the blob's name belongs to the last of them.
-            if (
-                (old := blobs.get(name)) is not None
-                and old.name == name
-                and not old.is_graph_input()
-                and old not in inputs
-            ):
+            if (old := blobs.get(name)) is not None and old not in inputs:
                 old.name = f"{name}/before_{b.scope}"
             blobs[name] = by_layer[step.name] = named(
                 value if value.meta.get("made_up") else b("Identity", value), name
