@@ -139,7 +139,7 @@ class Call:
             if name not in self._host:
                 array = self._value(name)
                 assert isinstance(array, DeviceArray)
-                self._host[name] = np.empty(array.shape, array.dtype)
+                self._host[name] = self._program.results.empty(array.shape, array.dtype)
                 copies.append((self._host[name], array.address))
         if copies:
             self._lane().download(copies, self.stream)
@@ -159,7 +159,7 @@ class Call:
             if isinstance(target, DeviceArray) or (target is None and self._returns_device):
                 results[name] = self._deliver(name, target)
             elif isinstance(value, DeviceArray):
-                array = np.empty(value.shape, value.dtype) if target is None else target
+                array = self._program.results.empty(value.shape, value.dtype) if target is None else target
                 copies.append((array, value.address))
                 results[name] = array
             elif target is not None:

@@ -48,7 +48,8 @@ def tactics(step: Reduce, target: Target, dims: Mapping[str, int]) -> list[Tacti
     across = bool(step.axes) and any(offset.factor_of(step.axes[-1]) == 1 for offset in offsets)
     vector = 16 // narrowest(step)
     found = []
-    if count >= 128 * vector * target.processors and (across or window <= 64):
+    along = bool(step.window) and any(offset.factor_of(step.window[-1]) == 1 for offset in offsets)
+    if count >= 128 * vector * target.processors and (across or window <= (8 if along else 64)):
         width = min(power_of_two(inner), 128)
         found.append(Tactic(width, 1, False, max(128 * vector // width, 1)))
     for area in (128 * vector, 256 * vector, 512 * vector):

@@ -96,6 +96,7 @@ class Source:
         self._leaves: dict[Leaf, Code] = {}
         self._pointers: dict[Stored, str] = {}
         self._sizes: dict[Expr, str] = {}
+        self._counts: dict[Expr, Code] = {}
         self._must_wait = self._waited = False
         self._names = 0
         self._guard: tuple[int, str] | None = None  # a line, and the number of lines ahead of it
@@ -242,7 +243,7 @@ class Source:
         if size.number is not None:
             return Code(str(size.number))
         if is_counted(size):
-            return self._counted(size)
+            return self._counts.get(size) or self._counts.setdefault(size, self._counted(size))
         common = min(factor & -factor for _, factor in size.terms)
         name = Code(self._sizes.setdefault(size // common, f"s{len(self._sizes)}"))
         return name if common == 1 else self.assign(f"{{}} * {common}", name)

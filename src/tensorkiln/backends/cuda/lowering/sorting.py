@@ -7,6 +7,7 @@ the number of larger keys is where a key belongs.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from tensorkiln.backends.cuda.lowering.builder import Builder
 from tensorkiln.backends.cuda.lowering.known import elements_of
@@ -44,16 +45,13 @@ def key_of(value: Scalar, place: Expr, *, largest: bool = True) -> Scalar:
         raise UnsupportedError(f"no GPU kernel sorts {value.dtype}")
     else:
         rank = cast(value, "int32")
-    return cast(rank if largest else apply("xor", rank, -1), "int64") * 2**32 + _low_half(place)
+    rank = rank if largest else apply("xor", rank, -1)
+    return cast(rank, "int64") * 2**32 + cast(position(_TOP - place), "int64")
 
 
-def last_key(place: Expr) -> Scalar:
-    """It loses to the key of any value at an earlier place."""
-    return _low_half(place) + -(2**63)
-
-
-def _low_half(place: Expr) -> Scalar:
-    return cast(position(_TOP - place), "int64")
+def losing_key(number: Expr) -> Scalar:
+    """One of many keys that fill a gap."""
+    return cast(position(number), "int64") + -(2**63)
 
 
 def place_in(key: Scalar) -> Expr:
@@ -83,31 +81,38 @@ def _merge(builder: Builder, keys: Tensor, run: int, start: Expr, runs: Expr, wa
     return read(target)
 
 
-def largest_keys(builder: Builder, keys: Tensor, wanted: Expr, span: int = 1) -> Tensor:
+def largest_keys(
+    builder: Builder, keys: Tensor, wanted: Expr, slot_of: Callable[[Scalar], Expr] = place_in
+) -> Tensor:
     """As `sort`. The K largest keys lie in the K groups with the largest maxima, so only those are sorted.
 
-    The key at position i is that of one of the `span` places from i × `span` on.
+    The members of a group lie far apart, so that neighbouring groups are read together.
     """
     length, few = keys.shape[-1], max(wanted.usual, 1)
     ratio, most = length.usual / few, max(_SHORT_LIST / few, 4)
     if length.usual <= 2 * _SHORT_LIST or ratio < 16:
         return sort(builder, keys, wanted)
     levels = max(math.ceil(math.log(ratio, 2 * min(most, 128))), 2)
-    group = 2 ** round(math.log2(ratio) / levels)
+    members = 2 ** round(math.log2(ratio) / levels)
+    groups = ceil_div(length, members)
 
-    def member(lead: Index, number: Expr, lane: Expr) -> Scalar:
-        at = number * group + lane
-        return within([length - 1 - at], keys.at((*lead, at)), last_key(at * span))
+    def member(index: Index, group: Expr, number: Expr) -> Scalar:
+        slot = number * groups + group
+        return within([length - 1 - slot], keys.at(replaced(index, -1, slot)), losing_key(index[-1]))
 
-    shape = replaced(keys.shape, -1, ceil_div(length, group))
-    maxima = builder.reduce("max", shape, exprs([group]), lambda at, lane: member(at[:-1], at[-1], lane[0]))
-    best = largest_keys(builder, maxima, minimum(wanted, shape[-1]), span * group)
+    def group_of(key: Scalar) -> Expr:
+        return slot_of(key) % groups
+
+    shape = replaced(keys.shape, -1, groups)
+    maxima = builder.reduce("max", shape, exprs([members]), lambda at, number: member(at, at[-1], *number))
+    best = largest_keys(builder, maxima, minimum(wanted, groups), group_of)
 
     def candidate(index: Index) -> Scalar:
-        winner = best.at(replaced(index, -1, index[-1] // group))
-        return member(index[:-1], place_in(winner) // (span * group), index[-1] % group)
+        return member(
+            index, group_of(best.at(replaced(index, -1, index[-1] // members))), index[-1] % members
+        )
 
-    return sort(builder, Tensor(replaced(keys.shape, -1, best.shape[-1] * group), candidate), wanted)
+    return sort(builder, Tensor(replaced(keys.shape, -1, best.shape[-1] * members), candidate), wanted)
 
 
 @lowers("TopK")

@@ -11,7 +11,7 @@ from tensorkiln.backends.cuda.lowering.builder import Builder
 from tensorkiln.backends.cuda.lowering.known import elements_of
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
 from tensorkiln.backends.cuda.lowering.scans import compact, coordinates, places_of
-from tensorkiln.backends.cuda.lowering.sorting import key_of, last_key, sort
+from tensorkiln.backends.cuda.lowering.sorting import key_of, losing_key, sort
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, read
 from tensorkiln.backends.cuda.program.counts import capacity
 from tensorkiln.backends.cuda.program.index import Expr, Index, Var, clamp, expr, minimum, product
@@ -149,6 +149,6 @@ def _candidates(node: Node, scores: Tensor) -> tuple[Tensor, Tensor]:
 
     def padded(index: Index) -> Scalar:
         real = as_position(lengths.at(index[:2])) - 1 - index[2]
-        return within([real], packed.at(index), last_key(index[2]))
+        return within([real], packed.at(index), losing_key(index[2]))
 
     return sort(builder, Tensor((*lead, longest), padded), longest), lengths

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -57,6 +58,7 @@ def capacity(size: Expr) -> Expr:
     return _ends(size)[1]
 
 
+@functools.lru_cache(maxsize=4096)
 def _ends(size: Expr) -> tuple[Expr, Expr]:
     if not is_counted(size):
         return size, size

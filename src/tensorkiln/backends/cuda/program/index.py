@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Literal, TypeAlias
 
+from tensorkiln.engine.sizes import calculate
+
 _remembered = lru_cache(maxsize=8192)  # every tactic of a step asks the same questions
 
 
@@ -109,9 +111,14 @@ class Expr:
         return self.evaluate({})
 
     def evaluate(self, dims: Mapping[str, int]) -> int:
-        value = self.replace(lambda leaf: dims.get(leaf.name, leaf.usual) if isinstance(leaf, Dim) else 0)
-        assert value.number is not None
-        return value.number
+        """With every position at 0."""
+
+        def value_of(atom: Atom) -> int:
+            if isinstance(atom, Call):
+                return calculate(atom.op, (atom.left.evaluate(dims), atom.right.evaluate(dims)))
+            return dims.get(atom.name, atom.usual) if isinstance(atom, Dim) else 0
+
+        return sum(factor * math.prod(map(value_of, atoms)) for atoms, factor in self.terms)
 
     def atoms(self) -> Iterator[Atom]:
         return (atom for atoms, _ in self.terms for atom in atoms)
@@ -136,7 +143,7 @@ class Expr:
             value = by(atom)
             return expr(atom if value is None else value)
 
-        if self.number is not None:
+        if all(by(leaf) is None for leaf in self.leaves):
             return self
         return total(product(map(visit, atoms)) * factor for atoms, factor in self.terms)
 
@@ -182,8 +189,11 @@ Shape: TypeAlias = tuple[Expr, ...]
 
 
 def expr(value: Expr | Atom | int) -> Expr:
-    if isinstance(value, Expr):
-        return value
+    return value if isinstance(value, Expr) else _single(value)
+
+
+@_remembered
+def _single(value: Atom | int) -> Expr:
     if isinstance(value, Var) and value.extent == 1:
         return Expr({})
     if isinstance(value, Dim | Var | Lookup | Call):
