@@ -38,4 +38,8 @@ def evaluate(size: Size, dims: Mapping[str, int]) -> int:
         return size
     if isinstance(size, str):
         return dims[size]
-    return _OPERATORS[size.op]([evaluate(arg, dims) for arg in size.args])
+    return calculate(size.op, [evaluate(arg, dims) for arg in size.args])
+
+
+def calculate(op: Operator, args: Sequence[int]) -> int:
+    return _OPERATORS[op](args)
