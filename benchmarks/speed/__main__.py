@@ -148,8 +148,10 @@ def describe(case, name, result):
         "boxes_found": "{:.0%} of boxes",
         "int8_mac_fraction": "{:.0%} INT8",
         "cpu_layers": "{} layers on the CPU",
+        "launch_microseconds": "launch {:.0f}",
         "call_microseconds": "call {:.0f}",
         "host_microseconds": "host {:.0f}",
+        "pinned_microseconds": "pinned {:.0f}",
         "pipelined_microseconds": "pipelined {:.0f}",
         "error": "FAILED: {}",
     }

@@ -112,14 +112,33 @@ class Bench:
             del outputs
         return times[2:]
 
+    def _launches(self, engine, repeats):
+        """The wall time of launching the bare graph and waiting for it: the least that a call can take."""
+        program, wait = engine._executor._program, torch.cuda.current_stream().synchronize
+        outputs = engine.run(self.x)
+        graph, times = program.instance(0, (tuple(self.x.shape),)).graph, []
+        with program.device:
+            for _ in range(repeats):
+                wait()
+                start = time.perf_counter()
+                graph.launch(0)
+                wait()
+                times.append((time.perf_counter() - start) * 1e6)
+        del outputs
+        return times
+
     def _add_call_times(self, _, result, engine):
         repeats = _repeats(result["microseconds"])
         result["call_microseconds"] = round(statistics.median(self._calls(engine, self.x, repeats)), 1)
+        if self.workload.peer == "graph" and not result["cpu_layers"]:
+            result["launch_microseconds"] = round(statistics.median(self._launches(engine, repeats)), 1)
         if self.x.nbytes > LARGEST_HOST_INPUT:
             return
         host = self.x.cpu().numpy()
         repeats = max(_repeats(self._calls(engine, host, 1)[0]), 8)
         result["host_microseconds"] = round(statistics.median(self._calls(engine, host, repeats)), 1)
+        pinned = self.x.cpu().pin_memory().numpy()
+        result["pinned_microseconds"] = round(statistics.median(self._calls(engine, pinned, repeats)), 1)
         with ThreadPoolExecutor(CALLERS) as pool:
             inputs = [np.array(host) for _ in range(CALLERS)]
             for count in (2, repeats):  # the first pass only warms up

@@ -137,6 +137,17 @@ def test_large_arrays_pass_through_a_bounded_window(driver, executor, monkeypatc
     assert sum(each.nbytes for each in driver.memory.values() if each.on_host) == 1 << 16
 
 
+def test_a_large_result_is_reused_only_when_its_last_view_is_gone(executor):
+    first = executor.run({"x": rows(1 << 15)})["y"]
+    address, kept = first.ctypes.data, first[5:].T
+    del first
+    second = executor.run({"x": rows(1 << 15, 1)})["y"]
+    assert_equal(kept, expected(rows(1 << 15))[5:].T)
+    del kept
+    third = executor.run({"x": rows(1 << 15, 2)})["y"]
+    assert second.ctypes.data != address == third.ctypes.data and third.flags.writeable
+
+
 def test_pinned_arrays_are_not_staged(driver, executor):
     with staging.Pinned(find_device(0), 1 << 20) as pinned:
         x, y = view(pinned.address, (2, 1 << 15, 4), np.float32)

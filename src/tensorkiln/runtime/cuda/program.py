@@ -13,6 +13,7 @@ from tensorkiln.runtime.cuda.device import Device
 from tensorkiln.runtime.cuda.graph import Function, Graph, Node, launch_in_order
 from tensorkiln.runtime.cuda.layout import Layout
 from tensorkiln.runtime.cuda.memory import Buffer, Pool, aligned
+from tensorkiln.runtime.cuda.staging import Results
 from tensorkiln.runtime.cuda.streams import Event, Timeline
 
 _SHAPES_KEPT = 32  # for each segment
@@ -45,6 +46,7 @@ class Program:
         self.device = device
         self.lock = threading.RLock()
         self.pool = Pool(device)
+        self.results = Results()
         self._segments = {i: each for i, each in enumerate(plan.segments) if isinstance(each, GpuSegment)}
         self._instances: dict[int, OrderedDict[object, Instance]] = {i: OrderedDict() for i in self._segments}
         self._timeline = Timeline(device)
@@ -155,4 +157,5 @@ class Program:
         self._captured.clear()
         self._drop_arena()
         self.pool.close()
+        self.results.close()
         self._stack.close()

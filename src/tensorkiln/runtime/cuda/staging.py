@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
+import weakref
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +20,9 @@ from tensorkiln.runtime.cuda.driver import check, cu
 from tensorkiln.runtime.cuda.memory import aligned, locate
 from tensorkiln.runtime.cuda.streams import Stream
 
-_CHUNK = 2 << 20
+_CHUNK = 512 << 10  # the least that is worth waking a thread for
+_CHUNKS = 16
+_IDLE_RESULTS = 256 << 20
 _WINDOW = 64 << 20  # the most pinned memory that one lane holds
 
 
@@ -32,6 +38,42 @@ class Pinned(Resource):
         super().__init__(device, cu.cuMemFreeHost, cu.cuMemHostAlloc, nbytes, 0)
         self.address = int(self.handle)
         self.nbytes = nbytes
+
+
+class Results:
+    """Host memory for large outputs. It is used again once dropped, since new pages cost more than the copy.
+
+    It is not pinned: a forked process could not read that.
+    """
+
+    def __init__(self) -> None:
+        self._idle: deque[Array] = deque(maxlen=16)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not _CHUNK <= nbytes <= _IDLE_RESULTS:
+            return np.empty(shape, dtype)
+        storage = self._reuse(nbytes)
+        lease = (ctypes.c_char * nbytes).from_buffer(storage.data)  # every view of the result holds it
+        weakref.finalize(lease, self._give, storage).atexit = False
+        return np.frombuffer(memoryview(lease), dtype).reshape(shape)
+
+    def _reuse(self, nbytes: int) -> Array:
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            for _ in range(len(self._idle)):
+                if (storage := self._idle.popleft()).nbytes == nbytes:
+                    return storage
+                self._idle.append(storage)
+        return np.empty(nbytes, np.uint8)
+
+    def _give(self, storage: Array) -> None:
+        self._idle.append(storage)
+        with contextlib.suppress(IndexError):
+            while sum(each.nbytes for each in self._idle.copy()) > _IDLE_RESULTS:
+                self._idle.popleft()
+
+    def close(self) -> None:
+        self._idle = deque(maxlen=0)
 
 
 class Lane:
@@ -117,11 +159,12 @@ class Lane:
 
     def _copy(self, target: int, source: int, nbytes: int) -> Generator[tuple[int, int], None, None]:
         """Copies host memory, and yields the offset and size of each chunk once it is there."""
-        if nbytes <= _CHUNK:
+        if nbytes <= 2 * _CHUNK:
             ctypes.memmove(target, source, nbytes)
             yield 0, nbytes
             return
-        chunks = [(offset, min(_CHUNK, nbytes - offset)) for offset in range(0, nbytes, _CHUNK)]
+        step = max(_CHUNK, aligned(nbytes // _CHUNKS + 1))
+        chunks = [(offset, min(step, nbytes - offset)) for offset in range(0, nbytes, step)]
         jobs = [self._workers.submit(ctypes.memmove, target + at, source + at, size) for at, size in chunks]
         try:
             for job, chunk in zip(jobs, chunks, strict=True):

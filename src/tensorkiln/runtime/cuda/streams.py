@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,8 @@ DEFAULT_STREAM = 0
 LEGACY_STREAM = 1  # the default stream, as DLPack and __cuda_array_interface__ number it
 PER_THREAD_STREAM = 2
 _MAX_IN_FLIGHT = 64
+# This setting of cuda-bindings gives each thread a default stream of its own.
+_ONE_DEFAULT_STREAM = "CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM" not in os.environ
 
 
 def stream_handle(stream: Any) -> int:
@@ -102,17 +105,20 @@ class Timeline:
         self._device = device
         self._pending: deque[tuple[Event, object]] = deque()
         self._spare: list[Event] = []
+        self._last_stream = DEFAULT_STREAM
 
     def begin(self, stream: int) -> None:
         if not self._spare:
             self._spare.append(Event(self._device))
-        if self._pending:
+        # Only the default stream is known by its handle: another's may have been freed and used again.
+        if self._pending and not (stream == self._last_stream == DEFAULT_STREAM and _ONE_DEFAULT_STREAM):
             self._pending[-1][0].hold_back(stream)
 
     def end(self, stream: int, keep: object) -> Event:
         """Gives an event that passes no sooner than this turn ends. A later turn may record it again."""
         pending, event = self._pending, self._spare[-1]
         event.record(stream)
+        self._last_stream = stream
         pending.append((self._spare.pop(), keep))
         if len(pending) > _MAX_IN_FLIGHT:
             pending[0][0].synchronize()
