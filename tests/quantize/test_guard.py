@@ -168,7 +168,7 @@ def test_outputs_that_depend_on_a_choice_are_judged_ahead_of_it():
 
 
 @pytest.mark.parametrize(
-    ("channels", "task"), [(3, "image-to-image"), (6, "segmentation"), (0, "classification")]
+    ("channels", "task"), [(3, "image-to-image"), (16, "regression"), (0, "classification")]
 )
 def test_the_task_is_guessed_and_a_sound_network_stays_in_int8(channels, task):
     net = Net("n", 3, 12, 12)
@@ -177,6 +177,14 @@ def test_the_task_is_guessed_and_a_sound_network_stays_in_int8(channels, task):
         net.model(y=x if channels else net.op("GlobalAveragePool", x)), noise(16, 3, 12, 12)
     ).report
     assert (report["accuracy"]["task"], report["int8_mac_fraction"]) == (task, 1)
+
+
+def test_a_map_with_regions_is_judged_by_its_labels():
+    net = Net("n", 3, 12, 12)
+    x = net.conv("c2", net.relu("r", net.conv("c1", net.x, 3, 8)), 8, 5)
+    model = net.model(y=net.op("Resize", x, None, [1.0, 1.0, 16.0, 16.0]))
+    accuracy = build(model, DATA).report["accuracy"]
+    assert (accuracy["task"], accuracy["outputs"][0]["measure"]) == ("segmentation", "labels changed")
 
 
 def test_an_imported_grid_saturates_as_onnx_says():

@@ -125,8 +125,10 @@ class Judge:
         self.tensors = judged_tensors(model.graph)
         feeds = next(samples.groups(judged)).feeds
         run = compile_graph(with_outputs(model, self.tensors))
-        first = run(feeds)
-        self.task = task or guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
+        if task is None:
+            first = run(feeds)
+            task = guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
+        self.task = task
         self._truth = list(self._results(run, len(judged)))
         self.parts = find_parts(model.graph, self.task, feeds, self._truth)
 

@@ -95,8 +95,10 @@ def guess_task(graph: ir.Graph, feeds: Mapping[str, Array], results: Mapping[str
         axis = _class_axis(first, pictures[0])
         pixels = first.size // max(first.shape[axis], 1)
         if pixels * 16 >= pictures[0].size // max(min(pictures[0].shape[1:]), 1):
-            decides = operators & {"Softmax", "LogSoftmax", "ArgMax"} or first.shape[axis] not in (1, 3)
-            return "segmentation" if decides else "image-to-image"
+            decides = operators & {"Softmax", "LogSoftmax", "ArgMax"}
+            if first.shape[axis] in (1, 3) and not decides:
+                return "image-to-image"
+            return "segmentation" if decides or _has_regions(first, axis) else "regression"
     return "detection" if any(array.ndim > 2 for array in results.values()) else "regression"
 
 
@@ -128,6 +130,13 @@ def _class_axis(array: Array, picture: Array) -> int:
     """The last axis if the input is channels-last and the result does not look otherwise."""
     channels_last = picture.ndim > 2 and picture.shape[-1] <= 4 < picture.shape[1]
     return array.ndim - 1 if channels_last and array.shape[-1] <= array.shape[1] else 1
+
+
+def _has_regions(array: Array, axis: int) -> bool:
+    """Neighbouring pixels mostly share their best class. In a map of features, they do not."""
+    return bool(array.size) and bool(
+        (np.diff(array.argmax(axis)) != 0).sum() * array.shape[axis] < array.size / 20
+    )
 
 
 def _in_unit_range(arrays: Sequence[Array]) -> bool:
