@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from tensorkiln.runtime.engine import Engine
     from tensorkiln.runtime.operators import register_operator
     from tensorkiln.runtime.pictures import Preprocess
+    from tensorkiln.serve.workers import RayWorkers
 
 __version__ = RELEASE
 
@@ -52,6 +53,7 @@ __all__ = [
     "OptionError",
     "OutOfMemoryError",
     "Preprocess",
+    "RayWorkers",
     "WriteError",
     "__version__",
     "build",
@@ -63,6 +65,7 @@ _HOMES = {
     "DeviceArray": "runtime.cuda",
     "Engine": "runtime.engine",
     "Preprocess": "runtime.pictures",
+    "RayWorkers": "serve.workers",
     "build": "builder.pipeline",
     "load": "builder.loading",
     "register_operator": "runtime.operators",
@@ -72,7 +75,14 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    except ModuleNotFoundError as error:
+        raise MissingDependencyError(
+            f"tensorkiln.{name} needs the full package, and {error.name} is not installed.",
+            hint="If this is the slim tensorkiln-runtime, uninstall it. Then run `pip install tensorkiln`.",
+        ) from error
+    value = globals()[name] = getattr(home, name)
     return value
 
 

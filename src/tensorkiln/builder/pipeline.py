@@ -35,6 +35,7 @@ def build(
     method: str = "auto",
     cache: str | os.PathLike[str] | bytes | None = None,
     ranges: Mapping[str, tuple[float, float]] | None = None,
+    workers: quantize.Workers | None = None,
     task: str | None = None,
     metric: Callable[[Engine], float] | None = None,
     max_drop: float | None = None,
@@ -66,6 +67,7 @@ def build(
         method: "auto", "minmax", "entropy", "percentile" or "mse".
         cache: A calibration cache in TensorRT's format: read when it fits, and written when it is absent.
         ranges: (low, high) by tensor name, in place of what calibration finds.
+        workers: A `RayWorkers`, whose processes share the calibration samples.
         task: What the accuracy guard judges by. By default it is guessed from the outputs.
         metric: The guard's measure instead: a function of an engine, where higher is better.
         max_drop: How much accuracy may be lost.
@@ -94,6 +96,7 @@ def build(
         task=task,
         max_drop=max_drop,
         keep_float=keep_float,
+        workers=workers,
     )
     ceiling = None if workspace is None else parse_bytes(workspace, "workspace")
     budget = options.parse_seconds(tune_seconds, "tune_seconds")
@@ -138,6 +141,7 @@ def build(
         step("Loading the engine", 0, None)
         engine = Engine(data, f"cuda:{request.gpu.index}" if request.gpu else "cpu", add_plan)
         on_failure.callback(engine.close)
+        engine._opened_with = (str(device), add_plan, None)  # so that with "auto", a copy takes its own GPU
 
         step("Checking the engine against the source model", 0, None)
         verdict = (

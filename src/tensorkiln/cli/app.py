@@ -12,7 +12,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tensorkiln.cli import bench, build, compare, compat, console, demo, doctor, export, inspect, run
+from tensorkiln.cli import bench, build, compare, compat, console, demo, doctor, export, inspect, run, serve
+from tensorkiln.cli.ray_options import RayCommand
 from tensorkiln.engine.errors import KilnError
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.release import RELEASE
@@ -26,6 +27,7 @@ app = typer.Typer(
 for command in (
     build.build,
     run.run,
+    serve.serve,
     bench.bench,
     inspect.inspect,
     compare.compare,
@@ -33,7 +35,7 @@ for command in (
     doctor.doctor,
     demo.demo,
 ):
-    app.command()(command)
+    app.command(cls=RayCommand)(command)
 for skin in (compat.compat, compat.trtexec, compat.tao_converter):
     app.command(context_settings=compat.PASS_THROUGH, add_help_option=skin is compat.compat)(skin)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from tensorkiln.builder.supervision import STALL_SECONDS, supervised
-from tensorkiln.cli import console, options
+from tensorkiln.cli import console, options, ray_options
 from tensorkiln.cli.inspect import say_summary
 
 
@@ -97,6 +97,8 @@ def build(
         float,
         typer.Option(min=1, metavar="SECONDS", help="Stop a build that shows no progress for this long."),
     ] = STALL_SECONDS,
+    ray: ray_options.Address = None,
+    workers: ray_options.Workers = None,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
 ) -> None:
@@ -105,6 +107,7 @@ def build(
         raise typer.BadParameter(
             f"it names a tensor. To name the file, write -o {misplaced[0]}", param_hint="--output"
         )
+    ray_options.require_ray(ray, workers)
     path = engine if engine is not None else f"{Path(model).stem or 'model'}.kiln"
     pictures = {"scale": scale, "mean": mean, "std": std, "bgr": bgr or None, "resize": resize}
     job = functools.partial(
@@ -131,6 +134,7 @@ def build(
         tune_seconds=tune_seconds,
         check=check,
         save_to=path,
+        ray=None if ray is None else (ray, workers),
     )
     with console.progress_display(quiet) as progress:
         report = supervised(job, progress, timeout)
@@ -140,8 +144,14 @@ def build(
         say_summary(Path(path), report)
 
 
-def build_to_report(model: object, **keywords: Any) -> dict[str, Any]:
+def build_to_report(
+    model: object, ray: tuple[str, int | None] | None = None, **keywords: Any
+) -> dict[str, Any]:
     from tensorkiln.builder.pipeline import build as build_engine
 
+    if ray is not None:
+        from tensorkiln.serve.workers import RayWorkers
+
+        keywords["workers"] = RayWorkers(*ray)
     with build_engine(model, **keywords) as engine:
         return engine.report

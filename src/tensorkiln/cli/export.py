@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln.cli import console, options
+from tensorkiln.cli import console, options, ray_options
 from tensorkiln.engine.atomic import atomic_write, require_writable
 from tensorkiln.engine.errors import OptionError, WriteError
 from tensorkiln.engine.progress import KilnWarning
@@ -37,13 +37,19 @@ def export(
         Path | None,
         typer.Option(metavar="FILE", help="Write a TensorRT calibration cache of the source model."),
     ] = None,
+    triton_server: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Add the engine to a model repository of Triton Inference Server."),
+    ] = None,
+    name: ray_options.ModelName = None,
+    max_batch: ray_options.MaxBatch = 32,
     as_json: options.Json = False,
 ) -> None:
-    """Write an engine as an ONNX model for another runtime, or its ranges as a calibration cache."""
+    """Write an engine as an ONNX model, a calibration cache, or a model for Triton Inference Server."""
     from tensorkiln.engine.file import read_engine
 
-    if onnx is None and cache is None:
-        raise typer.BadParameter("Give --onnx FILE, --cache FILE, or both.")
+    if onnx is None and cache is None and triton_server is None:
+        raise typer.BadParameter("Give --onnx FILE, --cache FILE or --triton-server DIR.")
     if onnx is not None and cache is not None and onnx.resolve() == cache.resolve():
         raise OptionError(f"--onnx and --cache both name {onnx}.", hint="Give each its own file.")
     for path in filter(None, (onnx, cache)):
@@ -51,6 +57,13 @@ def export(
     data = read_engine(engine)
     contents = {cache: _cache(data)} if cache else {}
     contents |= {onnx: _model(data, runtime)} if onnx else {}
+    folder = None
+    if triton_server is not None:
+        from tensorkiln.serve.triton import model_name, write_repository
+
+        folder = write_repository(data, triton_server, model_name(name, engine), max_batch)
+        if not as_json:
+            console.say(f"Wrote {folder}, a model for Triton Inference Server")
     for path, content in contents.items():
         with atomic_write(path) as file:
             file.write(content)
@@ -59,9 +72,8 @@ def export(
                 f"Wrote {path}, " + (f"a model for {runtime}" if path == onnx else "a calibration cache")
             )
     if as_json:
-        console.say_json(
-            {"onnx": onnx and str(onnx), "for": onnx and str(runtime), "cache": cache and str(cache)}
-        )
+        written = {"onnx": onnx, "for": onnx and runtime, "cache": cache, "triton_server": folder}
+        console.say_json({key: value and str(value) for key, value in written.items()})
 
 
 def _cache(data: EngineData) -> bytes:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tensorkiln.cli import console, options
+from tensorkiln.cli import console, options, ray_options
 
 
 def run(
@@ -30,6 +31,8 @@ def run(
     device: options.Device = "auto",
     threads: options.Threads = None,
     recompile: options.Recompile = False,
+    ray: ray_options.Address = None,
+    workers: ray_options.Workers = None,
     as_json: options.Json = False,
 ) -> None:
     """Run an engine on pictures or arrays."""
@@ -37,14 +40,24 @@ def run(
     from tensorkiln.cli import results, tensors
     from tensorkiln.engine.atomic import require_writable
 
+    ray_options.require_ray(ray, workers)
     if output is not None:
         require_writable(
             output, not_over=[engine, labels, *(tensors.split_name(item)[1] for item in inputs or ())]
         )
     names = results.read_labels(labels) if labels else []
     summaries, kept = [], []
-    with load(engine, device, threads=threads, recompile=recompile) as loaded:
-        for source, outputs in results.run_files(loaded, inputs or []):
+    with contextlib.ExitStack() as stack:
+        if ray is None:
+            loaded = stack.enter_context(load(engine, device, threads=threads, recompile=recompile))
+            device, runs = loaded.device, results.run_files(loaded, inputs or [])
+        else:
+            from tensorkiln.cli.run_on_ray import running
+
+            device, runs = stack.enter_context(
+                running(engine, inputs or [], ray, workers, device, threads, recompile)
+            )
+        for source, outputs in runs:
             summary = {name: results.summarize(array, top, names) for name, array in outputs.items()}
             summaries.append({"input": source, "outputs": summary})
             if output is not None:
@@ -54,4 +67,4 @@ def run(
     if output is not None:
         tensors.write_arrays(output, results.joined(kept))
     if as_json:
-        console.say_json({"device": loaded.device, "results": summaries})
+        console.say_json({"device": device, "results": summaries})

@@ -7,6 +7,7 @@ from tensorkiln.quantize.options import (
     Evaluator,
     PrecisionOptions,
     PrecisionResult,
+    Workers,
 )
 from tensorkiln.quantize.pipeline import apply_precision
 
@@ -17,5 +18,6 @@ __all__ = [
     "Evaluator",
     "PrecisionOptions",
     "PrecisionResult",
+    "Workers",
     "apply_precision",
 ]

@@ -19,7 +19,7 @@ from tensorkiln.quantize.emit import emit
 from tensorkiln.quantize.judge import Judge, choose_judged
 from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.nodes import name
-from tensorkiln.quantize.observe import Observer, Watch
+from tensorkiln.quantize.observe import Watch
 from tensorkiln.quantize.options import Compile, PrecisionOptions, Range
 from tensorkiln.quantize.parts import judged_tensors
 from tensorkiln.quantize.placement import place
@@ -27,6 +27,7 @@ from tensorkiln.quantize.plan import Plan, Storage
 from tensorkiln.quantize.ranges import choose_ranges
 from tensorkiln.quantize.rounding import LayerInputs, round_weights
 from tensorkiln.quantize.samples import Group, Sample, Samples, set_aside
+from tensorkiln.quantize.spread import observing
 from tensorkiln.quantize.statistics import Statistics
 from tensorkiln.quantize.tables import Table, format_cache, parse_table
 from tensorkiln.quantize.tuning import Recipe, Tuner
@@ -143,13 +144,13 @@ class Calibrator:
             covariances=auto,
             samples=len(fitted),
         )
-        observer = Observer(network.model, watch, self.compile)
-        first = observer.observe(counted(samples, fitted, self.progress, 0))
-        second = observer.observe(counted(samples, held, self.progress, len(fitted)), moments=False)
-        count = close_ups_per_sample(len(samples.all), network.work) if auto else 0
-        for statistics, some in ((first, fitted), (second, held)):
-            seen = observer.observe(close_ups(samples.groups(some), count), moments=False)
-            statistics.merge(Statistics(peaks=seen.peaks))
+        with observing(network.model, watch, self.compile, self.options.workers) as observer:
+            first = observer.observe(counted(samples, fitted, self.progress, 0))
+            second = observer.observe(counted(samples, held, self.progress, len(fitted)), moments=False)
+            count = close_ups_per_sample(len(samples.all), network.work) if auto else 0
+            for statistics, some in ((first, fitted), (second, held)):
+                seen = observer.observe(close_ups(samples.groups(some), count), moments=False)
+                statistics.merge(Statistics(peaks=seen.peaks))
         return first, second
 
     def _plan(self, storage: Storage, inputs: Mapping[str, LayerInputs]) -> Plan:

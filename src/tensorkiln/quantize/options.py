@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -38,6 +39,21 @@ class Evaluator(Protocol):
         """The user's own measure of an engine made from a portable graph. Higher is better."""
 
 
+class Pool(Protocol):
+    @property
+    def size(self) -> int:
+        """How many calls run at once."""
+
+    def map(self, function: Callable[..., Any], items: Iterable[Any], /) -> Iterator[Any]:
+        """`function(item, threads=...)` for each item, in order. It reads only a few items ahead."""
+
+
+class Workers(Protocol):
+    """Other processes that share the calibration samples."""
+
+    def _pool(self) -> AbstractContextManager[Pool]: ...
+
+
 @dataclass(frozen=True)
 class PrecisionOptions:
     """The user's choices, as `tensorkiln.build` documents them. `ranges` overrides calibration by tensor."""
@@ -52,6 +68,7 @@ class PrecisionOptions:
     task: str | None = None
     max_drop: float | None = None
     keep_float: Sequence[str] = ()
+    workers: Workers | None = field(default=None, repr=False)  # they change no range
 
     def __post_init__(self) -> None:
         for name, choices in (("precision", PRECISIONS), ("method", METHODS), ("task", TASKS)):
@@ -64,6 +81,8 @@ class PrecisionOptions:
             raise OptionError(
                 f"max_drop is {self.max_drop!r}.", hint="Give a number from 0 up, such as 0.01."
             )
+        if self.workers is not None and not hasattr(self.workers, "_pool"):
+            raise OptionError(f"workers is {self.workers!r}.", hint="Pass a tensorkiln.RayWorkers.")
         if not isinstance(self.cache, str | os.PathLike | bytes | None):
             raise OptionError(f"cache is a {type(self.cache).__name__}.", hint="Give the path of a file.")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorkiln.engine.errors import OptionError
 
@@ -17,7 +17,9 @@ class UserOperator:
     blocks: Callable[..., Any] | None
 
 
-_REGISTERED: dict[tuple[str | None, str], UserOperator] = {}
+Registry: TypeAlias = dict[tuple[str | None, str], UserOperator]
+
+_REGISTERED: Registry = {}
 
 
 def register_operator(
@@ -45,6 +47,11 @@ def register_operator(
             hint="Pass the operator's type as the model spells it, and a function of NumPy arrays.",
         )
     _REGISTERED[domain, name] = UserOperator(function, outputs, kernel, blocks)
+
+
+def registered() -> Registry:
+    """The registry itself, by domain and name."""
+    return _REGISTERED
 
 
 def find_operator(domain: str, name: str) -> UserOperator | None:

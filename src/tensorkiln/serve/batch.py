@@ -1,0 +1,99 @@
+"""Batch inference on Ray Data. Ray restarts a worker that dies, and runs its unfinished blocks again."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import warnings
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorkiln.engine.errors import InputError, KilnError, did_you_mean
+from tensorkiln.engine.progress import KilnWarning
+from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.engine import Engine
+from tensorkiln.serve.cluster import import_ray
+from tensorkiln.serve.merging import run_rows
+from tensorkiln.serve.shipment import Shipment
+
+T = TypeVar("T")
+
+WORKERS_PER_GPU = 4  # decoding pictures takes one process longer than the GPU takes to run them
+
+
+def run_jobs(shipment: Shipment, jobs: Sequence[Callable[[Engine], T]]) -> Generator[T, None, None]:
+    """Gives each job's result, and raises its errors and warnings, in the order of a loop in this process."""
+    data = import_ray("ray.data")
+    dataset = data.from_items([{"job": pickle.dumps(job)} for job in jobs], override_num_blocks=len(jobs))
+    context = dataset.context
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    told: set[str] = set()
+    for row in _mapped(dataset, _JobRunner, shipment, None).iter_rows():
+        result, messages = pickle.loads(row["result"])
+        for message in (message for message in messages if message not in told):
+            told.add(message)
+            warnings.warn(message, KilnWarning, stacklevel=2)
+        if isinstance(result, KilnError):
+            raise result
+        yield result
+
+
+def predict(shipment: Shipment, dataset: Any, batch_size: int) -> Any:
+    """The dataset, with a column for each output in place of those that the engine reads."""
+    return _mapped(dataset, _Predictor, shipment, batch_size)
+
+
+def _mapped(dataset: Any, worker: type, shipment: Shipment, batch_size: int | None) -> Any:
+    # Work begins with the first worker that is ready, so a busy or shrunken cluster still finishes.
+    size = shipment.placement.workers
+    pool = import_ray("ray.data").ActorPoolStrategy(min_size=1, max_size=size, initial_size=size)
+    return dataset.map_batches(
+        worker,
+        fn_constructor_args=(shipment,),
+        batch_size=batch_size,
+        compute=pool,
+        **shipment.placement.resources,
+    )
+
+
+class _JobRunner:
+    def __init__(self, shipment: Shipment) -> None:
+        self._shipment = shipment
+        self._engine: Engine | None = None
+
+    def __call__(self, batch: Mapping[str, Array]) -> dict[str, list[bytes]]:
+        return {"result": [self._run(pickle.loads(job)) for job in batch["job"]]}
+
+    def _run(self, job: Callable[[Engine], object]) -> bytes:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                self._engine = self._engine or self._shipment.open()
+                result = job(self._engine)
+            except KilnError as error:
+                result = error
+        return pickle.dumps((result, [str(one.message) for one in caught if one.category is KilnWarning]))
+
+
+class _Predictor:
+    def __init__(self, shipment: Shipment) -> None:
+        self._engine = shipment.open()
+
+    def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        specs = self._engine.inputs
+        if missing := [spec.name for spec in specs if spec.name not in batch]:
+            raise InputError(f"The dataset has no column {missing[0]!r}.", did_you_mean(missing[0], batch))
+        feeds = {spec.name: batch[spec.name] for spec in specs}
+        kept = {name: column for name, column in batch.items() if name not in feeds}
+        for spec in specs:
+            column = feeds[spec.name]
+            if column.dtype.kind in "OU" and spec.dtype != "object":
+                if isinstance(column[0], str):
+                    kept[spec.name] = column  # paths of pictures say which result is whose
+                    feeds[spec.name] = self._engine._checker.feeds({spec.name: column.tolist()})[spec.name]
+                else:
+                    feeds[spec.name] = np.stack(list(column))
+        return kept | run_rows(self._engine, feeds)
