@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from tensorkiln.engine.progress import Progress
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+    from tensorkiln.runtime.cuda import TaskTime
     from tensorkiln.runtime.engine import Engine
     from tensorkiln.runtime.pictures import Preprocess
 
@@ -136,7 +136,16 @@ def _measure(
         "device": engine.device,
         "int8_mac_fraction": report["int8_mac_fraction"],
     }
-    return facts | result | {"times": [dataclasses.asdict(row) for row in times]}
+    return facts | result | {"times": _by_layer(times)}
+
+
+def _by_layer(times: Sequence[TaskTime]) -> list[dict[str, Any]]:
+    """A layer may run as several kernels."""
+    rows: dict[tuple[str, ...], dict[str, Any]] = {}
+    for task in times:
+        empty = {"layers": list(task.layers), "precision": task.precision, "microseconds": 0.0}
+        rows.setdefault(task.layers, empty)["microseconds"] += task.microseconds
+    return list(rows.values())
 
 
 def _say(result: Mapping[str, Any], top: int) -> None:
