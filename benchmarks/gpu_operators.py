@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu_operators [--only REGEX] [--every N] [--interpret] [--json FILE]
 
-Many cases pass a shape, an axis or a scale as an input, where an exported model has a constant. Such a case is
+Many cases pass a shape, an axis or a scale as an input, where an exported model has a constant. Each is
 counted twice: as written, and with those inputs made constant. The exit status is 1 if any answer is wrong
 where ONNX Runtime's is right.
 """
