@@ -10,7 +10,7 @@ import pytest
 import tensorkiln as tk
 import tensorkiln.compat.tensorrt as trt
 from tensorkiln.compat.standins import pycuda_driver as cuda
-from tests.support.samples import decibels
+from tests.support.samples import decibels, model_from
 from tests.support.trt import Calibrator, Log, Session, infer, normal, reference, small_model
 
 X = normal(3, 3, 12, 12, seed=5)
@@ -212,6 +212,13 @@ def test_inputs_and_outputs_take_the_types_that_the_script_sets():
     y.dynamic_range = (-1, 12.7)
     (found,) = infer(session.build(), X.astype(np.float16))
     assert found.dtype == np.int8 and np.abs(found * 0.1 - Y).max() < 0.06
+
+
+def test_a_constant_output_keeps_its_name():
+    model = model_from("(float[2] x) => (float[2] y, float[2] w) { y = Neg(x) }", w=np.float32([1, 2]))
+    engine = Session(model=model).build()
+    assert list(engine) == ["x", "y", "w"]
+    assert np.array(infer(engine, np.float32([3, 4]))).tolist() == [[-3, -4], [1, 2]]
 
 
 def test_generation_8_has_no_64_bit_integers():

@@ -72,7 +72,7 @@ class Parsed:
         self.inputs = [self._add_input(value) for value in model.graph.inputs if value.const_value is None]
         self._described: dict[ITensor, ir.Value] = {}
         model.graph.sort()
-        graph.tidy(model)
+        graph.tidy(model, [_name(value) for value in model.graph.outputs])
         for node in model.graph:
             layer = NodeLayer(node)
             layer.name = node.name or ""
