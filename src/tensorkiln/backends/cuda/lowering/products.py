@@ -71,7 +71,7 @@ def _with_computed_weights(
         return within((*limits, *inside(pixel, x.shape[2:])), value, literal(0))
 
     windows = Tensor((x.shape[0], expr(groups), product(window), product(sizes)), at)
-    y = _batched(node, weights.reshape([groups, weights.shape[0] // groups, product(window)]), windows)
+    y = batched(node, weights.reshape([groups, weights.shape[0] // groups, product(window)]), windows)
     return _with_bias(node, y.reshape([x.shape[0], weights.shape[0], *sizes]))
 
 
@@ -182,7 +182,7 @@ def gemm(node: Node) -> Tensor:
     if (weights := weights_of(node.source.inputs[1])) is not None:
         y = _linear(node, a, weights if turned else weights.transpose(1, 0))
     else:
-        y = _batched(node, a, node[1].transpose((1, 0)) if turned else node[1])
+        y = batched(node, a, node[1].transpose((1, 0)) if turned else node[1])
     y, c = y.map(lambda value: value * node.get("alpha", 1.0)), node.optional(2)
     return y if c is None else combine(node, lambda y, c: y + c * node.get("beta", 1.0), y, c)
 
@@ -194,7 +194,7 @@ def matmul(node: Node) -> Tensor:
     if weights is not None and len(weights.shape) == 2:
         y = _linear(node, a, weights.transpose(1, 0))
     else:
-        y = _batched(node, a, node[1] if node[1].rank > 1 else node[1].reshape([node[1].size, 1]))
+        y = batched(node, a, node[1] if node[1].rank > 1 else node[1].reshape([node[1].size, 1]))
     kept = [*y.shape[:-2], *y.shape[-2:-1] * (node[0].rank > 1), *y.shape[-1:] * (node[1].rank > 1)]
     return y.reshape(kept)
 
@@ -207,7 +207,7 @@ def _linear(node: Node, x: Tensor, weights: Weights) -> Tensor:
     return convolve(node, x.move_axis(-1, 1), one_tap, slides).move_axis(1, -1)
 
 
-def _batched(node: Node, a: Tensor, b: Tensor) -> Tensor:
+def batched(node: Node, a: Tensor, b: Tensor) -> Tensor:
     """A product of two computed tensors, read where they lie."""
     builder = node.builder
     builder.require_equal(a.shape[-1], b.shape[-2], f"The inner sizes of {node.label} must agree.")
