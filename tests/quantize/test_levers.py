@@ -48,6 +48,19 @@ def test_placement_lets_each_block_fuse():
     assert engine.report["int8_mac_fraction"] > 0.99
 
 
+def test_any_layers_can_move_to_float_without_harm(monkeypatch):
+    """The ranges of a plan must hold for whatever placement a smaller set of layers gets."""
+    data, made = pictures(16, 3, 24, 24), []
+
+    def try_some(self, good):
+        made.extend(self.model(frozenset(moved)) for moved in (["b1"], ["shortcut"], ["b2"], ["stem", "c1"]))
+        return frozenset()
+
+    monkeypatch.setattr(guard.Guard, "meet", try_some)
+    whole, truth = engine_snr(build(residual(), data), residual(), data), build(residual()).run(data)["y"]
+    assert all(snr(plain_program(model).run({"x": data})["y"], truth) > whole - 6 for model in made)
+
+
 def shuffled(net, x):
     x = net.op("Transpose", net.op("Reshape", x, [0, 2, 4, 12, 12]), perm=[0, 2, 1, 3, 4])
     return net.op("Reshape", x, [0, 8, 12, 12])

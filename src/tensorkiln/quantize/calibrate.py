@@ -113,8 +113,9 @@ class Calibrator:
 
             def plan_from(recipe: str) -> Plan:
                 storage = tuner.tune(fitted, RECIPES[recipe])
+                unscaled = {key: span for key, span in ranges.items() if key not in storage.factors}
                 return self._plan(
-                    dataclasses.replace(storage, ranges=ranges | storage.ranges | given), inputs
+                    dataclasses.replace(storage, ranges=unscaled | storage.ranges | given), inputs
                 )
 
             noises = {}

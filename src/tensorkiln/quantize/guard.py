@@ -125,8 +125,7 @@ class Guard:
         """The shortest run of `units` that will do, less those that turn out not to be needed."""
         count = bisect.bisect_left(range(len(units)), True, lo=1, key=lambda n: good(base.union(*units[:n])))
         moved = base.union(*units[:count])
-        making = self.network.making
-        trial = making + self.network.work * (len(self.judge.judged) if self.judge else 1)
+        trial = self.network.making + self.network.work * (len(self.judge.judged) if self.judge else 1)
         tries = int(min(_RESTORING_WORK // trial, _RESTORING_TRIES))
         if good(moved):
             for unit in sorted(units[: count - 1], key=self.network.share, reverse=True)[:tries]:
@@ -145,9 +144,10 @@ class Guard:
     @functools.cached_property
     def _ranking(self) -> list[tuple[Layers, float]]:
         """Each unit with the noise that it causes when it alone is rounded, most noise for its cost first."""
-        units, run = self._units(), self.network.work
-        making = self.network.making
+        units, run, making = self._units(), self.network.work, self.network.making
         samples = int(min(max((_SEARCH_WORK / len(units) - making) // run, 1), _PROBE_SAMPLES))
+        if self.judge is not None and self.verdict(frozenset()).loses_rare_values:
+            samples = len(self.judge.judged)
         size = -(-len(units) // max(int(_SEARCH_WORK // (making + samples * run)), 16))
         units = [frozenset().union(*units[start : start + size]) for start in range(0, len(units), size)]
         ranking = []

@@ -81,6 +81,11 @@ class Verdict:
     def within_limits(self) -> bool:
         return all(finding.value <= finding.budget.limit for finding in self.findings)
 
+    @property
+    def loses_rare_values(self) -> bool:
+        """Such a loss may show in just one of the samples."""
+        return any(f.budget in (_CONFIDENCE, _PEAK) and f.value > f.budget.limit for f in self.findings)
+
     def against(self, max_drop: float | None) -> Verdict:
         """With the user's budget, if there is one, in place of ours for each part's own measure."""
         if max_drop is None:

@@ -100,7 +100,7 @@ def _shortcuts(
     fused_with: dict[ir.Value, ir.Node] = {}
     for node in network.model.graph:
         inputs = variables(node)
-        level = max((depth.get(value, 0) for value in inputs), default=0) + (node in layers)
+        level = max((depth.get(value, 0) for value in inputs), default=0) + (op(node) in WEIGHTED)
         depth.update(dict.fromkeys(node.outputs, level))
         open_runs = sorted((v for v in inputs if v in fused_with and v not in rounded), key=depth.__getitem__)
         if node in layers:

@@ -107,7 +107,8 @@ class Tuner:
                     (r.gains for r in self._readers.get(key, ()) if r.gains.size == ones.size), ones * _TINY
                 )
                 ranges[key] = _best_range(peaks, ones, ones, gains, recipe)[1]
-        return Storage(ranges, factors, offsets, frozenset(multiplied))
+        empty = {key: (0.0, 0.0) for key in self._placement.readers if key in factors}  # on every sample
+        return Storage(empty | ranges, factors, offsets, frozenset(multiplied))
 
     def _tune_family(
         self, family: Family, statistics: Statistics, recipe: Recipe
