@@ -265,3 +265,17 @@ def test_roi_align(gpu, settings):
 def test_grid_sample(gpu, mode, padding, aligned):
     settings = {"mode": mode, "padding_mode": padding, "align_corners": aligned}
     agrees(lambda b, *given: b("GridSample", *given, **settings), noise(2, 3, 5, 7), noise(2, 4, 6, 2))
+
+
+def test_roi_pooling(gpu):
+    regions = np.concatenate([np.array([[1], [0], [1], [0]]), crowd(4) - 9], 1).astype(np.float32)
+    settings = {"pooled_shape": [2, 3], "spatial_scale": 0.5}
+    agrees(lambda b, *given: b("MaxRoiPool", *given, **settings), noise(2, 5, 9, 11), regions, exactly=True)
+
+
+def test_deformable_convolution(gpu):
+    def function(b, x, offsets, mask):
+        settings = {"pads": [1, 0, 1, 0], "strides": [2, 1], "group": 2, "offset_group": 4}
+        return b("DeformConv", x, noise(6, 4, 3, 2), offsets, noise(6), mask, **settings)
+
+    agrees(function, noise(2, 8, 5, 4), noise(2, 48, 3, 3) * 2, noise(2, 24, 3, 3))

@@ -172,3 +172,12 @@ def test_a_picture_with_no_range_is_held_to_the_ceiling_when_it_runs(gpu):
         with pytest.raises(OutOfMemoryError, match=rf"{100 * MAP_BYTES} bytes .* the engine's workspace is"):
             call(noise(1, 16, 400, 8))
         assert_same(call(noise(1, 16, 3, 8)), on_onnx_runtime(model, noise(1, 16, 3, 8)))
+
+
+def test_a_result_that_is_pinned_to_fp32_is_not_stored_in_half_by_its_reader(gpu):
+    def function(b, x):
+        large = b("Mul", b("GlobalMaxPool", x), 1e6)
+        large.producer().metadata_props["tensorkiln.precision"] = "fp32"
+        return conv(b, b("Div", b("Mul", x, 1e5), large), 16, 4, 1)
+
+    agrees(function, noise(1, 16, 3, 3), precision="fp16", tolerance=1e-3)

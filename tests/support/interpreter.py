@@ -99,6 +99,12 @@ def whole_range(*ends):
     return range(*(int(end.handle.data.item()) if isinstance(end, tl.tensor) else end for end in ends))
 
 
+def splat(self, kind, value, original=interpreter.InterpreterBuilder.create_splat):
+    """The interpreter gives a comparison of scalars the type of its operands, and so spreads it as numbers."""
+    is_flag = value.data.dtype == bool
+    return original(self, kind, interpreter.TensorHandle(value.data, tl.int1) if is_flag else value)
+
+
 def load_kernel(image, name):
     text, signature = json.loads(bytes(image).rstrip(b"\0"))
     names = {**DEVICE, "range": whole_range}
@@ -108,9 +114,7 @@ def load_kernel(image, name):
     def run(blocks, args):
         builder = interpreter.interpreter_builder
         scope = interpreter._patch_lang(function)
-        plain_calls = mock.patch.object(JITFunction, "__call__", lambda self, *a, **k: self.fn(*a, **k))
         try:
-            plain_calls.start()
             values = [
                 argument(kind, ctypes.c_int64(value).value)
                 for kind, value in zip(signature, args, strict=False)
@@ -121,7 +125,6 @@ def load_kernel(image, name):
                 with np.errstate(all="ignore"):
                     function(*values)
         finally:
-            plain_calls.stop()
             scope.restore()
 
     return [8 if "*" in kind else 4 for kind in signature] + [8, 8], run
@@ -133,6 +136,8 @@ def interpreted_gpu():
     with (
         mock.patch.object(compiler, "compile_kernels", as_text),
         mock.patch.object(native, "compiler_version", lambda: None),
+        mock.patch.object(JITFunction, "__call__", lambda self, *args, **named: self.fn(*args, **named)),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat),
         FakeDriver(load_kernel) as driver,
     ):
         yield driver

@@ -14,6 +14,7 @@ from tensorkiln.backends.cuda.program.steps import Program
 from tensorkiln.graph import WEIGHTED
 
 _TAIL = "it follows a layer on the CPU, and too little work is left to go back to the GPU"
+_SAMPLERS = ("RoiAlign", "MaxRoiPool", "GridSample", "Resize")  # their other inputs are coordinates
 _POSITIONS = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 
 
@@ -92,7 +93,7 @@ def _ahead_of_products(nodes: list[ir.Node]) -> set[ir.Node]:
     ahead: set[ir.Node] = set()
     for node in reversed(nodes):
         if node in ahead or node.op_type in WEIGHTED:
-            data = node.inputs[:1] if node.op_type in ("RoiAlign", "GridSample", "Resize") else node.inputs
+            data = node.inputs[:1] if node.op_type in _SAMPLERS else node.inputs
             numbers = (value for value in data if value and value.dtype not in _POSITIONS)
             ahead.update(source for value in numbers if (source := value.producer()))
     return ahead

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tensorkiln.backends.cuda.lowering.broadcast import common_shape, stretch
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
-from tensorkiln.backends.cuda.lowering.products import batched as batched
+from tensorkiln.backends.cuda.lowering.products import batched
 from tensorkiln.backends.cuda.lowering.reductions import reduce
 from tensorkiln.backends.cuda.lowering.tensor import Tensor
 from tensorkiln.backends.cuda.program.index import Expr, product

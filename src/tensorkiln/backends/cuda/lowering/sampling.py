@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from tensorkiln.backends.cuda.lowering.broadcast import along, combine
+from tensorkiln.backends.cuda.lowering.convolve import convolve
 from tensorkiln.backends.cuda.lowering.node import Node, fixed, lowers
 from tensorkiln.backends.cuda.lowering.resize import cubic_weight
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
-from tensorkiln.backends.cuda.lowering.window import over_window
-from tensorkiln.backends.cuda.program.index import Expr, Index, clamp, expr
+from tensorkiln.backends.cuda.lowering.weights import weights_of
+from tensorkiln.backends.cuda.lowering.window import Slide, over_window, slides_of, sources
+from tensorkiln.backends.cuda.program.index import Expr, Index, clamp, expr, unflatten
 from tensorkiln.backends.cuda.program.scalar import (
     Scalar,
     apply,
@@ -101,6 +105,76 @@ def roi_align(node: Node) -> Tensor:
 def _finite(samples: Scalar) -> Scalar:
     """A region that is NaN or infinite must not decide how long the others take."""
     return select(apply("lt", samples, float("inf")), samples, 0)
+
+
+@lowers("MaxRoiPool")
+def max_roi_pool(node: Node) -> Tensor:
+    builder, x, regions = node.builder, _floats(node), node.builder.exact(node[1])
+    bins, scale = node.get("pooled_shape"), node.get("spatial_scale", 1.0)
+    shape = (regions.shape[0], x.shape[1], *map(expr, bins))
+
+    def span(index: Index, axis: int) -> tuple[Scalar, Scalar]:
+        """The first pixel of a bin, and how many it has."""
+        start, end = (_rounded(regions.at((index[0], expr(k - axis))) * scale) for k in (2, 4))
+        step, number = apply("max", end - start + 1, 1) / bins[axis], real(index[2 + axis])
+        ends = apply("floor", number * step), apply("ceil", (number + 1) * step)
+        first, last = (clip(each + start, 0, real(x.shape[2 + axis])) for each in ends)
+        return first, last - first
+
+    def body(index: Index, place: Index) -> Scalar:
+        spans = [span(index, axis) for axis in (0, 1)]
+        pixel = (as_position(first) + at for (first, _), at in zip(spans, place, strict=True))
+        value = x.at((as_position(regions.at((index[0], expr(0)))), index[1], *pixel))
+        for (_, length), at in zip(spans, place, strict=True):
+            value = select(apply("lt", real(at), length), value, -float("inf"))
+        return value
+
+    def longest(axis: int) -> Expr:
+        top = builder.reduce(
+            "max", (), (shape[0], shape[2 + axis]), lambda _, at: span((at[0], *at[1:] * 3), axis)[1]
+        )
+        return builder.count(top.element, x.shape[2 + axis], usual=1)
+
+    y = builder.reduce("max", shape, (longest(0), longest(1)), body)
+    return Tensor(shape, lambda at: select(apply("gt", span(at, 0)[1] * span(at, 1)[1], 0), y.at(at), 0))
+
+
+def _rounded(value: Scalar) -> Scalar:
+    """Halves go away from zero."""
+    return select(apply("lt", value, 0), apply("ceil", value - 0.5), apply("floor", value + 0.5))
+
+
+@lowers("DeformConv")
+def deformable_convolution(node: Node) -> Tensor:
+    """The samples of all taps become channels, of a convolution with one tap."""
+    x, weights = _floats(node), weights_of(node.source.inputs[1])
+    if weights is None:
+        raise UnsupportedError("its weights are not constant")
+    offsets, bias, mask = node.builder.exact(node[2]), node.optional(3), node.optional(4)
+    mask = mask and node.builder.cheap(mask)
+    outputs, channels, *kernel = weights.shape
+    slides, groups, count = slides_of(node, x.shape[2:], kernel), node.get("group", 1), math.prod(kernel)
+
+    def at(index: Index) -> Scalar:
+        group, tap, channel = unflatten(index[1], (groups, count, channels))
+        channel += group * channels
+        shift = channel // (channels * groups // node.get("offset_group", 1)) * count + tap
+        taps = []
+        for axis, regular in enumerate(sources(slides, index[2:], unflatten(tap, kernel))):
+            place = real(regular) + offsets.at((index[0], shift * len(kernel) + axis, *index[2:]))
+            low, last = apply("floor", place), x.shape[2 + axis] - 1
+            sides = ((low, 1.0 - (place - low)), (low + 1, place - low))
+            taps.append(
+                [(clamp(as_position(p), 0, last), select(_between(p, 0, real(last)), w, 0)) for p, w in sides]
+            )
+        value = functools.reduce(Scalar.__add__, _weighted(x, (index[0], channel), taps))
+        return value if mask is None else value * mask.at((index[0], shift, *index[2:]))
+
+    samples = Tensor((x.shape[0], expr(groups * count * channels), *(slide.outputs for slide in slides)), at)
+    by_tap = weights.as_floats().transpose(0, *range(2, x.rank), 1)
+    flat = by_tap.then("reshape", outputs, count * channels, *[1] * len(kernel))
+    y = convolve(node, samples, flat, [Slide(1, 1, 1, expr(0), slide.outputs) for slide in slides], groups)
+    return y if bias is None else combine(node, Scalar.__add__, y, along(bias, 1, y.rank))
 
 
 @lowers("AffineGrid")

@@ -18,7 +18,7 @@ from tensorkiln.backends.cuda.program.index import Expr, exprs, never_negative, 
 from tensorkiln.backends.cuda.program.scalar import Scalar, rebuild, rewrite
 from tensorkiln.backends.cuda.program.steps import Map, Program, Store
 from tensorkiln.backends.cuda.program.storage import Stored, constant, dense
-from tensorkiln.graph import subgraphs
+from tensorkiln.graph import WEIGHTED, subgraphs
 from tensorkiln.runtime.operators import find_operator
 
 _MOST_VALUES = 200
@@ -61,6 +61,8 @@ class Walker:
         layers = [name for value in node.inputs if value for name in self._unplaced.get(value, [])]
         layers = list(dict.fromkeys([*layers, *[node.name or ""] * is_layer(node)]))
         for value, tensor in results.items():
+            if node not in self._half and any(map(self._may_round, value.consumers())):
+                tensor = self._builder.exact(tensor)
             tensor = self._remember(value, tensor)
             self._dimensions.learn(value, tensor.shape)
             self._counts.update(dict.fromkeys(counts := counts_in(_sizes_of(tensor))))
@@ -71,6 +73,10 @@ class Walker:
             step.layers += layers[:-1] if prepares else layers[-1:] if step.macs != 0 else layers[:]
         self._unplaced.update(dict.fromkeys(results, [] if len(program.steps) > steps else layers))
         self.nodes.append(node)
+
+    def _may_round(self, reader: ir.Node) -> bool:
+        """Whether it might store its input in half, though that comes from a node that is pinned to FP32."""
+        return reader in self._stores_half and reader.op_type not in (*WEIGHTED, "QuantizeLinear")
 
     def _remember(self, value: ir.Value, tensor: Tensor) -> Tensor:
         if len(tensor.values) > _MOST_VALUES:
