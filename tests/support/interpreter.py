@@ -100,7 +100,7 @@ def whole_range(*ends):
 
 
 def splat(self, kind, value, original=interpreter.InterpreterBuilder.create_splat):
-    """The interpreter gives a comparison of scalars the type of its operands, and so spreads it as numbers."""
+    """The interpreter gives a comparison of scalars the type of its operands, and spreads it as numbers."""
     is_flag = value.data.dtype == bool
     return original(self, kind, interpreter.TensorHandle(value.data, tl.int1) if is_flag else value)
 

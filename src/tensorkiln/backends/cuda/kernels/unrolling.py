@@ -13,13 +13,14 @@ from tensorkiln.backends.cuda.program.steps import Map, Store
 
 _MOST_VALUES = 400
 _MOST_LOADS = 40
+_PATCHES: list[list[tuple[int, ...]]] = [[], [(2,), (4,)], [(2, 2), (1, 4), (2, 4)]]  # by sliding axes
 
 
 def patches(step: Map, dims: Mapping[str, int]) -> list[tuple[int, ...]]:
     """The shapes of patch that fit in registers. The one that loads least in all comes first."""
     sizes = [axis.extent.evaluate(dims) for axis in _sliding_axes(step)]
     costs = {}
-    for patch in {1: [(2,), (4,)], 2: [(2, 2), (1, 4), (2, 4)]}.get(len(sizes), []):
+    for patch in _PATCHES[len(sizes)]:
         if (count := len(_varying([store.value for store in unrolled(step, patch).stores]))) <= _MOST_LOADS:
             costs[patch] = count * math.prod(
                 math.ceil(size / n) for n, size in zip(patch, sizes, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -30,7 +31,7 @@ class _Weights:
 
 
 @lowers("MatMul")
-def matmul(node: Node) -> Tensor:
+def matmul(node: Node) -> Tensor | Sequence[Tensor]:
     weights = _weights(node.source.inputs[0]) if node.builder.fuses_attention else None
     return (weights and _attention(node, weights)) or products.matmul(node)
 
