@@ -9,7 +9,7 @@ PYTEST_FLAGS ?= -q -n auto --maxprocesses 8
 # Modules are compiled when first imported, which is far quicker than compiling all of PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint clean
+.PHONY: demo test test-all lint dist clean
 
 demo: .venv/demo.installed
 	.venv/bin/tensorkiln demo
@@ -26,8 +26,13 @@ lint: .venv/test.installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+dist: | .venv/bin/pip
+	.venv/bin/pip install --quiet build
+	.venv/bin/python -m build --outdir dist .
+	.venv/bin/python -m build --outdir dist --wheel slim
+
 clean:
-	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
+	rm -rf .venv dist .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

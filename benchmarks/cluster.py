@@ -1,4 +1,4 @@
-"""ResNet-18 on a Ray cluster of two nodes on loopback: `python -m benchmarks.cluster CALIBRATION PICTURES`.
+"""A Ray cluster of two nodes on loopback: `python -m benchmarks.cluster MODEL CALIBRATION PICTURES`.
 
 It calibrates in one process and on the cluster, and compares the ranges. Then it runs the pictures in one
 process and twice on the cluster: once killing a worker after a third of them, and once a whole node.
@@ -14,7 +14,6 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.cli import results, run_on_ray
-from tensorkiln.cli.resnet import IMAGENET, trained_resnet
 from tests.support.ray_cluster import descendants, two_nodes
 from tests.support.samples import decibels
 
@@ -27,7 +26,7 @@ def compare_runs(path, pictures, expected, what, fault):
     with run_on_ray.running(path, [pictures], "auto", None, "cpu", None, False) as (_, runs):
         same = 0
         for index, ((source, outputs), (name, wanted)) in enumerate(zip(runs, expected, strict=True)):
-            same += source == name and np.array_equal(outputs["logits"], wanted["logits"])
+            same += source == name and all(np.array_equal(outputs[key], wanted[key]) for key in wanted)
             if index == len(expected) // 3:
                 fault()
     print(f"{what}: {same} of {len(expected)} results equal those of one process, bit for bit", flush=True)
@@ -35,24 +34,32 @@ def compare_runs(path, pictures, expected, what, fault):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
     parser.add_argument("calibration", help="a folder of photographs to calibrate on")
     parser.add_argument("pictures", help="a folder or list of other photographs")
     given = parser.parse_args()
 
     with contextlib.ExitStack() as stack:
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "resnet18.kiln")
-        model, settings = trained_resnet(18), {"calibration": given.calibration, "preprocess": IMAGENET}
-        alone = tk.build(model, device="cpu", save_to=path, **settings)
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model.kiln")
+        settings = {
+            "calibration": given.calibration,
+            "device": "cpu",
+            "max_drop": 1e9,
+        }  # no search for layers
+        alone = tk.build(given.model, save_to=path, **settings)
         expected = list(results.run_files(alone, [given.pictures]))
 
         cluster = stack.enter_context(two_nodes())
         workers = stack.enter_context(tk.RayWorkers(cluster.address))
-        spread = tk.build(model, device="cpu", workers=workers, **settings)
+        spread = tk.build(given.model, workers=workers, **settings)
         mine, theirs = (engine.report["calibration"]["ranges"] for engine in (alone, spread))
         print(f"calibration: {sum(mine[key] == theirs[key] for key in mine)} of {len(mine)} ranges are equal")
-        some = [source for source, _ in expected[:32]]
-        agreement = decibels(spread.run(some)["logits"], alone.run(some)["logits"])
-        print(f"the two engines agree to {agreement:.0f} dB", flush=True)
+        agreement = min(
+            decibels(array, outputs[name])
+            for source, outputs in expected[:32]
+            for name, array in spread.run(source).items()
+        )
+        print(f"the two engines agree to at least {agreement:.0f} dB", flush=True)
 
         (node,) = cluster.worker_nodes
         compare_runs(path, given.pictures, expected, "a worker killed", kill_a_worker)

@@ -19,9 +19,14 @@ class TritonError:
         self.message, self.code = message, code
 
 
+class Given(np.ndarray):
+    def as_numpy(self):
+        return np.asarray(self)
+
+
 BACKEND = types.SimpleNamespace(
-    get_input_tensor_by_name=lambda request, name: types.SimpleNamespace(as_numpy=lambda: request[name]),
-    Tensor=lambda name, array: (name, array),
+    get_input_tensor_by_name=lambda request, name: request[name].view(Given),
+    Tensor=types.SimpleNamespace(from_dlpack=lambda name, array: (name, np.from_dlpack(array))),
     InferenceResponse=lambda tensors, error=None: error or dict(tensors),
     TritonError=TritonError,
 )
@@ -77,7 +82,12 @@ def test_the_configuration_follows_tritons_schema(engine, tmp_path):
     export(engine="sum.kiln")
     whole = config("sum")
     assert (whole.max_batch_size, whole.input[0].dims, whole.output[0].dims) == (0, [-1, 2], [1])
-    assert whole.output[0].HasField("reshape")
+    assert not whole.output[0].HasField("reshape")
+
+
+def test_text_is_refused(engine):
+    tk.build(model_from("(string[n] x) => (string[n] y) { y = StringConcat(x, x) }"), save_to="text.kiln")
+    assert "Tensor 'x' is text" in export(engine="text.kiln").err
 
 
 def test_nothing_of_the_users_is_lost(engine, tmp_path):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorkiln.engine.errors import InputError, KilnError, did_you_mean
+from tensorkiln.engine.errors import DeviceError, InputError, KilnError, did_you_mean
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.engine import Engine
@@ -21,6 +21,7 @@ from tensorkiln.serve.shipment import Shipment
 T = TypeVar("T")
 
 WORKERS_PER_GPU = 4  # decoding pictures takes one process longer than the GPU takes to run them
+_MOST_RESTARTS = 5  # of one worker
 
 
 def run_jobs(shipment: Shipment, jobs: Sequence[Callable[[Engine], T]]) -> Generator[T, None, None]:
@@ -60,6 +61,19 @@ def _mapped(dataset: Any, worker: type, shipment: Shipment, batch_size: int | No
     )
 
 
+def _open(shipment: Shipment) -> Engine:
+    """Ray Data would restart a worker for ever, on an input that kills it."""
+    context = import_ray().get_runtime_context()
+    if context.was_current_actor_reconstructed:
+        restarts = import_ray("ray._private.state").actors(context.get_actor_id())["NumRestarts"]
+        if restarts > _MOST_RESTARTS:
+            raise DeviceError(
+                f"A Ray worker has died {restarts} times.",
+                hint="It may lack memory: use fewer workers. Or run without Ray, to find a fatal input.",
+            )
+    return shipment.open()
+
+
 class _JobRunner:
     def __init__(self, shipment: Shipment) -> None:
         self._shipment = shipment
@@ -71,7 +85,7 @@ class _JobRunner:
     def _run(self, job: Callable[[Engine], object]) -> bytes:
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
-                self._engine = self._engine or self._shipment.open()
+                self._engine = self._engine or _open(self._shipment)
                 result = job(self._engine)
             except KilnError as error:
                 result = error
@@ -80,7 +94,7 @@ class _JobRunner:
 
 class _Predictor:
     def __init__(self, shipment: Shipment) -> None:
-        self._engine = shipment.open()
+        self._engine = _open(shipment)
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         specs = self._engine.inputs

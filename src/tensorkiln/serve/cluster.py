@@ -11,6 +11,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import threading
 import urllib.parse
 from collections.abc import Iterator
@@ -69,6 +70,7 @@ def connected(address: str | None) -> Iterator[Any]:
     ray = import_ray()
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
+            stack.enter_context(_notices_on_stderr())
             stack.callback(ray.shutdown)
             _connect(ray, (address or LOCAL).strip(), stack)
         try:
@@ -80,6 +82,15 @@ def connected(address: str | None) -> Iterator[Any]:
             ) from error
 
 
+def _notices_on_stderr() -> contextlib.AbstractContextManager[object]:
+    """Ray would tell of a worker's death on standard output, in the midst of the results."""
+    worker = import_ray("ray._private.worker")
+    show = worker.print_worker_logs
+    return mock.patch.object(
+        worker, "print_worker_logs", lambda data, _, *more, **named: show(data, sys.stderr, *more, **named)
+    )
+
+
 def _connect(ray: Any, address: str, stack: contextlib.ExitStack) -> None:
     settings: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address == LOCAL:
@@ -89,7 +100,8 @@ def _connect(ray: Any, address: str, stack: contextlib.ExitStack) -> None:
         stack.enter_context(on_loopback())
     terminate = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, **settings)
+        with mock.patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal"} | os.environ):
+            ray.init(address, **settings)
     except Exception as error:  # Ray raises many built-in types, and some of its own
         action = "start Ray" if address == LOCAL else f"join the Ray cluster at {address}"
         hint = "Check the free memory and /dev/shm." if address == LOCAL else _ADDRESS_HINT

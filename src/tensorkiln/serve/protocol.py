@@ -27,7 +27,14 @@ DATATYPES = {
 }
 
 _LARGEST_SIZE = 2**31 - 1
-_JSON_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "V": {int, float}, "O": {str}}
+_JSON_TYPES: dict[str, set[type]] = {
+    "b": {bool},
+    "i": {int},
+    "u": {int},
+    "f": {int, float},
+    "V": {int, float},
+    "O": {str},
+}
 _KINDS = {list: "a list", dict: "an object", str: "a string", int: "a whole number", bool: "true or false"}
 _FORM = 'Send {"inputs": [{"name": ..., "datatype": ..., "shape": [...], "data": [...]}]}.'
 

@@ -51,7 +51,9 @@ class Model:
             "inputs": [protocol.describe(spec) for spec in engine.inputs],
             "outputs": [protocol.describe(spec) for spec in engine.outputs],
         }
-        config = model_config(self.name, engine.inputs, engine.outputs, self.batch_rows)
+        # Triton's form gives a batch of scalars one more axis, which this server does not take.
+        scalars = any(len(spec.shape or ()) < 2 for spec in (*engine.inputs, *engine.outputs))
+        config = model_config(self.name, engine.inputs, engine.outputs, 0 if scalars else self.batch_rows)
         for model in (f"/v2/models/{self.name}", f"/v2/models/{self.name}/versions/1"):
             routes += [
                 Route(model, _constant(metadata)),

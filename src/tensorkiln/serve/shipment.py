@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tensorkiln.builder.loading import load
 from tensorkiln.engine.file import engine_parts, read_engine
@@ -24,17 +24,18 @@ def read_for_shipping(path: Path) -> tuple[bytes, EngineData]:
 class Shipment:
     """The engine's bytes wait in the object store, so no worker needs the file."""
 
-    content: Any  # a reference to the bytes
+    reference: bytes  # pickled, which keeps the engine there for workers that restart
     placement: Placement
     recompile: bool
     user_operators: operators.Registry
 
     @classmethod
     def of(cls, content: bytes, placement: Placement, recompile: bool = False) -> Shipment:
-        return cls(import_ray().put(content), placement, recompile, operators.registered())
+        reference = import_ray("ray.cloudpickle").dumps(import_ray().put(content))
+        return cls(reference, placement, recompile, operators.registered())
 
     def open(self) -> Engine:
         """On a worker: loads the engine on the device that Ray gave it."""
         operators.registered().update(self.user_operators)
-        content = import_ray().get(self.content)
+        content = import_ray().get(pickle.loads(self.reference))
         return load(content, self.placement.device, threads=self.placement.threads, recompile=self.recompile)

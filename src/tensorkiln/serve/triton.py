@@ -34,7 +34,7 @@ def model_name(given: str | None, engine: Path) -> str:
 def model_config(
     name: str, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], batch_rows: int
 ) -> dict[str, Any]:
-    """Triton's ModelConfig. With batching, its shapes leave out the first axis."""
+    """Triton's ModelConfig. With batching, its shapes leave out the first axis. It has no scalars."""
     if row_range(inputs)[0] > 1 or any(spec.shape is None for spec in outputs):
         batch_rows = 0  # Triton's batches begin at one row
 
@@ -42,7 +42,7 @@ def model_config(
         described = describe(spec)
         dims = described["shape"][bool(batch_rows) :]
         data_type = "TYPE_" + described["datatype"].replace("BYTES", "STRING")
-        scalar = {} if dims else {"reshape": {"shape": []}}
+        scalar: dict[str, Any] = {"reshape": {"shape": []}} if batch_rows and not dims else {}
         return {"name": spec.name, "data_type": data_type, "dims": dims or [1]} | scalar
 
     config: dict[str, Any] = {"name": name, "max_batch_size": batch_rows}
@@ -53,10 +53,10 @@ def model_config(
 def write_repository(data: EngineData, root: Path, name: str, max_batch: int) -> Path:
     """Writes the model's folder, and gives it. Other models in the repository are left alone."""
     for spec in (*data.inputs, *data.outputs):
-        if spec.shape is None or spec.dtype == "bfloat16":
+        if spec.shape is None or spec.dtype in ("bfloat16", "object"):
             raise ModelError(
-                f"Tensor {spec.name!r} is bfloat16 or of unknown rank, which Triton cannot serve.",
-                hint="Give the inputs their shapes with --shape, or cut the graph with --input or --output.",
+                f"Tensor {spec.name!r} is text, bfloat16 or of unknown rank, so it cannot be exported.",
+                hint="Use `tensorkiln serve`, or build again with --shape, --input or --output.",
             )
     content = b"".join(engine_parts(data))
     config = model_config(name, data.inputs, data.outputs, _batch_rows(content, max_batch))

@@ -2,6 +2,9 @@
 
 `tensorkiln export --triton-server` copies this file into the model repository. It needs only the slim
 distribution. If the model has operators of your own, register them here.
+
+Tensors pass by DLPack. A Triton that was built for NumPy 1 gets the strides and sizes of NumPy 2's arrays
+wrong, and would give wrong answers in silence.
 """
 
 from __future__ import annotations
@@ -38,10 +41,11 @@ class TritonPythonModel:
     def feeds(self, request: Any) -> dict[str, Any]:
         feeds = {}
         for spec in self.engine.inputs:
-            array = backend.get_input_tensor_by_name(request, spec.name).as_numpy()
-            if array.dtype == object:
-                array = np.array([text.decode() for text in array.flat], object).reshape(array.shape)
-            feeds[spec.name] = array
+            given = backend.get_input_tensor_by_name(request, spec.name)
+            array = given.as_numpy()
+            if array.size:
+                array = np.from_dlpack(given).view(array.dtype)
+            feeds[spec.name] = array.reshape(()) if spec.shape == () else array  # Triton has no scalars
         return feeds
 
     def run_together(self, feeds: list[dict[str, Any]]) -> list[Any]:
@@ -55,11 +59,17 @@ class TritonPythonModel:
     def run_alone(self, request: Any) -> Any:
         try:
             return response(self.engine.run(self.feeds(request)))
-        except (tk.KilnError, UnicodeDecodeError) as error:
-            invalid = isinstance(error, tk.InputError | UnicodeDecodeError)
+        except tk.KilnError as error:
+            invalid = isinstance(error, tk.InputError)
             code = backend.TritonError.INVALID_ARG if invalid else backend.TritonError.INTERNAL
             return backend.InferenceResponse([], error=backend.TritonError(str(error), code))
 
 
 def response(outputs: dict[str, Any]) -> Any:
-    return backend.InferenceResponse([backend.Tensor(name, array) for name, array in outputs.items()])
+    return backend.InferenceResponse([tensor(name, np.atleast_1d(array)) for name, array in outputs.items()])
+
+
+def tensor(name: str, array: Any) -> Any:
+    if not array.size:
+        return backend.Tensor(name, array)
+    return backend.Tensor.from_dlpack(name, np.array(array, order="C"))
