@@ -1,7 +1,8 @@
 """An INT8 ResNet on the CPU beside ONNX Runtime's FP32: `python -m benchmarks.cpu CALIBRATION PICTURES`.
 
 Both run the same pictures in turn, in one process. A picture's time is the least of its rounds, which leaves
-out what else the machine was doing, and the figure is the mean over the pictures.
+out what else the machine was doing, and the figure is the mean over the pictures. With one thread it is
+that thread's CPU time.
 """
 
 import argparse
@@ -23,10 +24,11 @@ def peer(model, threads):
     return lambda x: session.run(None, {"input": x})[0]
 
 
-def seconds(run, x):
-    start = time.perf_counter()
+def seconds(run, x, threads):
+    clock = time.thread_time if threads == 1 else time.perf_counter
+    start = clock()
     run(x)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def main():
@@ -54,7 +56,9 @@ def main():
         decibels = 10 * np.log10(np.square(expected).sum() / np.square(found - expected).sum())
         if decibels < 25:
             raise SystemExit(f"The engine's logits are wrong: {decibels:.1f} dB.")
-        times = [[[seconds(run, x) for run in contenders] for x in inputs] for _ in range(given.rounds)]
+        times = [
+            [[seconds(run, x, threads) for run in contenders] for x in inputs] for _ in range(given.rounds)
+        ]
         theirs, ours = 1e3 * np.min(times, axis=0).mean(axis=0)
         print(
             f"threads {threads}: FP32 {theirs:.1f} ms, INT8 {ours:.1f} ms, {theirs / ours:.2f}x, "

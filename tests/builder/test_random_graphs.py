@@ -40,7 +40,9 @@ def check_graph(random, device, tell=print):
     for precision, tolerance in FROM_SOURCE.items():
         calibration = {"calibration": samples, "method": method} if precision == "int8" else {}
         with warnings.catch_warnings(action="ignore", category=tk.KilnWarning):
-            built = tk.build(model, precision=precision, device=device, tune=False, **calibration)
+            built = tk.build(
+                model, precision=precision, device=device, tune=False, check=device == "cpu", **calibration
+            )
         with built, tk.load(built.to_bytes(), device, threads=1) as engine:
             found = engine.run(feeds)
         assert_close(found, expected, tolerance, f"{precision} against the source")
