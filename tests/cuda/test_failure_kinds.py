@@ -7,6 +7,7 @@ import warnings
 from unittest import mock
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 
@@ -87,3 +88,13 @@ def test_h2_a_small_workspace_is_named_and_large_ones_change_nothing(interpreter
             engine.run(X)
             arenas.append((engine.report["memory"]["arena"], engine._executor.arena_bytes))
     assert arenas == [(17408, 17408)] * 3
+
+
+def test_sequences_and_text_pass_through_an_engine_for_the_gpu(gpu):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+        g (seq(float[?]) some, float[2] x) => (seq(float[?]) more, string[2] text) {
+            y = Neg(x)  more = SequenceInsert(some, y)  text = Cast<to = 8>(y) }""")
+    with tk.build(model, device="cuda", tune=False, check=False) as engine:
+        found = engine.run({"some": [noise(1), noise(3)], "x": np.array([1, -2], np.float32)})
+    assert [each.tolist() for each in found["more"]] == [noise(1).tolist(), noise(3).tolist(), [-1, 2]]
+    assert found["text"].tolist() == ["-1", "2"]

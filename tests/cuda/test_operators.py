@@ -212,6 +212,13 @@ def test_a_chain_of_scatters_copies_once_and_spares_a_tensor_that_is_read_again(
         "global lp pool": lambda b, x: b("GlobalLpPool", x, p=3),
         "mean and variance": lambda b, x: b("MeanVarianceNormalization", x, axes=[0, 2, 3]),
         "statistics": lambda b, x: list(b.node("LayerNormalization", [x, noise(9)], outputs=3).outputs),
+        "loss": lambda b, x: b(
+            "SoftmaxCrossEntropyLoss",
+            x,
+            np.abs(noise(2, 7, 9, dtype="int64")) % 5,
+            np.abs(noise(5)),
+            ignore_index=2,
+        ),
         "eye": lambda b, x: b("EyeLike", b("Flatten", x, axis=2), k=2),
         "reverse": lambda b, x: b("ReverseSequence", x, ints(3, 5), batch_axis=0, time_axis=1),
         "affine grid": lambda b, x: b("AffineGrid", b("Reshape", x, [105, 2, 3]), [105, 1, 2, 5]),

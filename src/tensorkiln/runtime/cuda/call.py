@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -103,12 +104,12 @@ class Call:
                 for address, (offset, shape, dtype) in zip(ports, layout.rows(start, rows), strict=True)
             ]
             used = [self._aligned(window, (instance.index, n, rows)) for n, window in enumerate(windows)]
-            for copy, window in zip(used[:inputs], windows, strict=False):
-                self._copy(copy, window)
+            for array, window in zip(used[:inputs], windows, strict=False):
+                self._copy(array, window)
             part = self._program.instance(instance.index, tuple(array.shape for array in used[:inputs]))
             yield part, [array.address for array in used]
-            for window, copy in zip(windows[inputs:], used[inputs:], strict=True):
-                self._copy(window, copy)
+            for window, array in zip(windows[inputs:], used[inputs:], strict=True):
+                self._copy(window, array)
 
     def _aligned(self, array: DeviceArray, key: object) -> DeviceArray:
         """The array, or room for one like it where kernels can use it."""
@@ -154,6 +155,9 @@ class Call:
         copies: list[tuple[Array, int]] = []
         for name in names:
             value, target = self._value(name), self._out.get(name)
+            if not _is_numbers(value):
+                results[name] = copy.deepcopy(value)
+                continue
             if target is not None:
                 _check_out(name, target, value.shape, value.dtype)
             if isinstance(target, DeviceArray) or (target is None and self._returns_device):
@@ -195,10 +199,9 @@ class Call:
                 self._program.pool.give(block)
 
     def _value(self, name: str) -> Tensor:
-        value = self._host[name] if name in self._host else self._device.get(name)
-        if value is None:
+        if name not in self._host and name not in self._device:
             raise InputError(f"The input {name!r} is missing.", hint="Pass every input of the engine.")
-        return value
+        return self._host[name] if name in self._host else self._device[name]
 
     def _lane(self) -> Lane:
         if self.lane is None:
@@ -255,6 +258,11 @@ class Call:
         if self.lane is None:
             array._stream, array._ready = self.stream, self._ready
         return array
+
+
+def _is_numbers(value: object) -> bool:
+    """A CPU segment may also give text, a sequence or nothing, which stay on the host."""
+    return isinstance(value, DeviceArray | np.ndarray | np.generic) and value.dtype.kind not in "OSU"
 
 
 def _check_out(name: str, array: Tensor, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

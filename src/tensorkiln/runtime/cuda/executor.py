@@ -148,7 +148,7 @@ class CudaExecutor:
         out: Mapping[str, Any],
         probes: tuple[_GpuProbe, _CpuProbe] | None,
     ) -> dict[str, Any]:
-        inputs = {name: as_device_array(value, stream) or np.asarray(value) for name, value in feeds.items()}
+        inputs = {name: _as_input(value, stream) for name, value in feeds.items()}
         targets = {name: self._target(name, value, stream) for name, value in out.items()}
         call = Call(self._program, inputs, targets, stream, self._borrow_lane)
         try:
@@ -199,6 +199,13 @@ class CudaExecutor:
                 lane = Lane(self.device, self._workers)
                 undo.pop_all()
         return lane
+
+
+def _as_input(value: Any, stream: int | None) -> Any:
+    """A sequence, a map or an optional that is absent can only go to a CPU segment, and goes as it is."""
+    if value is None or isinstance(value, list | dict):
+        return value
+    return as_device_array(value, stream) or np.asarray(value)
 
 
 def _cpu_program(

@@ -10,7 +10,16 @@ from tensorkiln.backends.cuda.lowering.node import Node, lowers
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, replaced
 from tensorkiln.backends.cuda.lowering.window import over_window
 from tensorkiln.backends.cuda.program.index import Index, expr, product
-from tensorkiln.backends.cuda.program.scalar import Scalar, apply, cast, neutral, position, select
+from tensorkiln.backends.cuda.program.scalar import (
+    Scalar,
+    apply,
+    as_position,
+    cast,
+    literal,
+    neutral,
+    position,
+    select,
+)
 from tensorkiln.backends.cuda.program.scalar import node as scalar_node
 
 _LONGEST_ROW = 8192
@@ -136,6 +145,10 @@ def _with_statistics(
 
 @lowers("Softmax", "LogSoftmax")
 def softmax(node: Node) -> Tensor:
+    return _softmax(node, node.axis(node[0].rank, -1))
+
+
+def _softmax(node: Node, axis: int) -> Tensor:
     def formula(x: Tensor, over: Reducer) -> Tensor:
         shifted = combine(node, Scalar.__sub__, x, over("max", x))
         powers = shifted.map(lambda value: apply("exp", value))
@@ -143,7 +156,29 @@ def softmax(node: Node) -> Tensor:
             return combine(node, lambda power, total: power * (1.0 / total), powers, over("add", powers))
         return combine(node, lambda value, total: value - apply("log", total), shifted, over("add", powers))
 
-    return _with_statistics(node, node[0], [node.axis(node[0].rank, -1)], formula)
+    return _with_statistics(node, node[0], [axis], formula)
+
+
+@lowers("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+def loss(node: Node) -> list[Tensor]:
+    logs = node[0] if node.op == "NegativeLogLikelihoodLoss" else _softmax(node, 1)
+    labels, table, ignored = node.builder.cheap(node[1]), node.optional(2), node.get("ignore_index")
+
+    def counted(index: Index, value: Scalar) -> Scalar:
+        label = labels.at(index)
+        value = value if table is None else value * table.at((as_position(label),))
+        return value if ignored is None else select(apply("eq", label, ignored), 0, value)
+
+    def each(index: Index) -> Scalar:
+        return counted(index, -logs.at((index[0], as_position(labels.at(index)), *index[1:])))
+
+    y, axes, how = Tensor(labels.shape, each), range(labels.rank), node.get("reduction", "mean")
+    if how != "none":
+        y = reduce(node, "add", y, axes).reshape([])
+    if how == "mean":
+        weights = reduce(node, "add", Tensor(labels.shape, lambda index: counted(index, literal(1))), axes)
+        y = combine(node, Scalar.__truediv__, y, weights.reshape([]))
+    return [y, logs]
 
 
 @lowers("ArgMax", "ArgMin", "Hardmax")
