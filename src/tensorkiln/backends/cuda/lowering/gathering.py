@@ -90,7 +90,7 @@ def scatter(node: Node, x: Tensor, updates: Tensor, place: Callable[[Index], Ind
 @lowers("ScatterND", "ScatterElements")
 def scatter_into(node: Node) -> Tensor:
     x, places, op = node[0], node.builder.cheap(node[1]), node.get("reduction", "none").replace("none", "")
-    if op and (op == "mul" or x.dtype not in ("float32", "int32", "int64")):
+    if op and (op not in ("add", "max", "min") or x.dtype not in ("float32", "int32", "int64")):
         raise UnsupportedError(f"no atomic instruction does {op} on {x.dtype}")
     if node.op == "ScatterND":
         return scatter(node, x, node[2], _coordinates(x, places, 0), op)
