@@ -21,10 +21,10 @@ def rgb(path):
     return np.asarray(Image.open(path).convert("RGB"))
 
 
-def stretched(path, width, height):
+def stretched(path, width, height, dtype=np.uint8):
     import cv2
 
-    return cv2.resize(rgb(path), (width, height))
+    return cv2.resize(rgb(path).astype(dtype), (width, height))
 
 
 def planes(picture):
@@ -147,8 +147,11 @@ def street_labels(run, data, feed):
 
 def pixel_accuracy(run, data, feed):
     """In percent, over the labelled pixels."""
+    import cv2
+
     found = [
-        Image.fromarray(labels).resize((480, 360), Image.NEAREST) for labels in street_labels(run, data, feed)
+        cv2.resize(labels, (480, 360), interpolation=cv2.INTER_NEAREST)
+        for labels in street_labels(run, data, feed)
     ]
     truth = np.array([Image.open(path) for path in files(data / "streets/labels")])
     return 100 * np.mean((STREET_CLASSES[np.array(found)] == truth)[truth != 11])
@@ -220,7 +223,7 @@ TASKS = {
     ),
     "enet": Task(
         "enet_cityscapes.prototxt",
-        lambda path: planes(stretched(path, 1024, 512)[..., ::-1]),
+        lambda path: planes(stretched(path, 1024, 512, np.float32)[..., ::-1]),
         "coco/calib",
         pixel_accuracy,
         "pixel accuracy",
