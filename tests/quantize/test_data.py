@@ -1,5 +1,7 @@
 """Every form of calibration data, and every way for it to be wrong."""
 
+import tracemalloc
+
 import numpy as np
 import onnx
 import pytest
@@ -237,3 +239,22 @@ def test_a_large_npz_is_mapped_and_a_copy_on_write_array_is_left_alone(expected,
     edited[:] = DATA
     assert build(chain(), edited).to_bytes() == expected
     np.testing.assert_array_equal(edited, DATA)
+
+
+@pytest.mark.parametrize("method", ["auto", "entropy"])
+def test_memory_does_not_grow_with_the_samples(method):
+    net = Net(1, 4, 64, 64)
+    x = net.relu("r", net.conv("c1", net.x, 4, 4, kernel=1))
+    model = net.model(y=net.op("GlobalAveragePool", net.conv("c2", x, 4, 4, kernel=1)))
+
+    def peak(count):
+        random = np.random.default_rng(0)
+        tracemalloc.start()
+        try:
+            build(model, (random.random((1, 4, 64, 64), np.float32) for _ in range(count)), method=method)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    few = peak(40)
+    assert peak(400) - few < 360 * 2000  # a label and a digest for each, of samples of 65,536 bytes

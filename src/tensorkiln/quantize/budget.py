@@ -14,7 +14,7 @@ from tensorkiln.quantize.guard import Guard, Layers
 
 _METRIC_DROP = 0.01  # of FP32's score, when the user gives a metric and no max_drop
 # The share of the work that may be in float for the sake of an aim. Scores need more than most.
-_ALLOWANCES = {"detection": (0.24, 0.49)}
+_ALLOWANCES = {"detection": (0.24, 0.49, 0.74)}
 _USUAL_ALLOWANCE = (0.095,)
 
 

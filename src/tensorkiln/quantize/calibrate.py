@@ -30,15 +30,7 @@ from tensorkiln.quantize.samples import Group, Sample, Samples, set_aside
 from tensorkiln.quantize.spread import observing
 from tensorkiln.quantize.statistics import Statistics
 from tensorkiln.quantize.tables import Table, format_cache, parse_table
-from tensorkiln.quantize.tuning import Recipe, Tuner
-
-_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-RECIPES = {
-    "tight": Recipe(_STRENGTHS, clipping=2, weights=3),
-    "balanced": Recipe(_STRENGTHS, clipping=8, weights=1),
-    "cautious": Recipe(_STRENGTHS, clipping=200, weights=2),
-    "unscaled": Recipe((), clipping=8, weights=1),
-}
+from tensorkiln.quantize.tuning import Tuner, recipes_for
 
 
 @dataclass(frozen=True)
@@ -110,20 +102,20 @@ class Calibrator:
             plan = self._plan(Storage(ranges | cache.complete(graph, ranges)), inputs)
         else:
             tuner = Tuner(network, placement, families, inputs)
+            recipes = recipes_for(judge.task, len(samples.all))
 
             def plan_from(recipe: str) -> Plan:
-                storage = tuner.tune(fitted, RECIPES[recipe])
+                storage = tuner.tune(fitted, recipes[recipe])
                 unscaled = {key: span for key, span in ranges.items() if key not in storage.factors}
                 return self._plan(
                     dataclasses.replace(storage, ranges=unscaled | storage.ranges | given), inputs
                 )
 
-            noises = {}
-            for done, recipe in enumerate(RECIPES):
-                self.progress("Choosing ranges", done, len(RECIPES))
-                noises[recipe] = judge.measure(emit(network, plan_from(recipe), placement.layers, {})).noise
-            self.progress("Choosing ranges", len(RECIPES), len(RECIPES))
-            report["recipe"] = min(noises, key=noises.__getitem__)
+            def noise(recipe: str) -> float:
+                self.progress("Choosing ranges", list(recipes).index(recipe), len(recipes))
+                return judge.measure(emit(network, plan_from(recipe), placement.layers, {})).noise
+
+            report["recipe"] = min(recipes, key=noise) if len(recipes) > 1 else next(iter(recipes))
             fitted.merge(Statistics(held.samples, peaks=held.peaks, grids=held.grids))
             plan = plan_from(report["recipe"])
         report["always_zero"] = [key for key in placement.readers if everything.extremes.get(key) == (0, 0)]

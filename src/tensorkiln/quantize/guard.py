@@ -13,14 +13,14 @@ import onnx_ir as ir
 from tensorkiln.engine.progress import Progress
 from tensorkiln.quantize.judge import Judge, Verdict
 from tensorkiln.quantize.network import Network
-from tensorkiln.quantize.nodes import name
+from tensorkiln.quantize.nodes import name, op
 
 Layers: TypeAlias = frozenset[str]
 
 _SEARCH_WORK = 3e12  # multiply-accumulates that ranking may spend; counted, not timed, so that builds repeat
 _PROBE_SAMPLES = 8
 _WORTH_MOVING = 0.85  # of the noise before
-_WITHIN_REACH = 1.75  # times an aim
+_WITHIN_REACH = 3.0  # times an aim
 _NEGLIGIBLE = 0.005  # of the noise that is left
 _RESTORING_WORK = 1e12
 _RESTORING_TRIES = 8
@@ -109,17 +109,33 @@ class Guard:
 
     def _affordable(self, moved: Layers, allowance: float) -> list[Layers]:
         """In the ranking's order, the units that fit, and that cause more than their share of the noise."""
-        spare = allowance - (1 - self.network.share(self.layers - moved))
-        if all(unit <= moved or self.network.share(unit) > spare for unit in self._units()):
+
+        def fits(layers: Layers) -> bool:
+            return 1 - self.network.share(self.layers - layers - self._stranded(layers)) <= allowance
+
+        if not any(fits(moved | unit) for unit in self._units() if not unit <= moved):
             return []
         ranking = [(unit, noise) for unit, noise in self._ranking if not unit <= moved]
         left, chosen = sum(noise for _, noise in ranking), []
         for unit, noise in ranking:
-            cost = self.network.share(unit)
-            if cost <= spare and noise > max(_NEGLIGIBLE, cost) * left:
+            if noise > max(_NEGLIGIBLE, self.network.share(unit)) * left and fits(moved | unit):
                 chosen.append(unit)
-                spare, left = spare - cost, left - noise
+                moved, left = moved | unit, left - noise
         return chosen
+
+    def _stranded(self, moved: Layers) -> Layers:
+        """Depthwise convolutions that feed a moved layer. The CPU then runs them in float too."""
+        found = set()
+        for key in moved:
+            node = self.network.layers[key].data.producer()
+            node = (
+                node.inputs[0].producer()
+                if node and op(node) in ("Relu", "Clip") and node.inputs[0]
+                else node
+            )
+            if node is not None and name(node) in self.layers and self.network.layers[name(node)].groups > 1:
+                found.add(name(node))
+        return frozenset(found)
 
     def _fewest(self, units: list[Layers], base: Layers, good: Callable[[Layers], bool]) -> Layers:
         """The shortest run of `units` that will do, less those that turn out not to be needed."""

@@ -43,7 +43,7 @@ _PEAK = Budget("peak lost", 0.15, 0.15)  # a rare high value, such as the logit 
 _BUDGETS = {
     "values": Budget("relative error", 0.05, 0.1),
     "boxes": Budget("relative error", 0.1, 0.2),
-    "scores": Budget("score error", 0.035, 0.35),
+    "scores": Budget("score error", 0.025, 0.35),
     "classes": Budget("class drift", 0.005, 0.015),
     "labels": Budget("labels changed", 0.015, 0.025),
     "image": Budget("image error", 0.005, 0.02),

@@ -26,6 +26,8 @@ from tensorkiln.quantize.rounding import LayerInputs
 from tensorkiln.quantize.statistics import Peaks, Statistics
 
 _HEADROOMS = np.array([1, 0.5, 0.6, 0.7, 0.8, 0.9, 1.1, 1.2, 1.35, 1.5, 1.75, 2])
+_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_VARIED_SAMPLES = 100
 _SKEWS = (1, 3, 9)  # the weight of a peak below zero. After SiLU, few levels need lie there
 _SMALLEST_FACTOR = 1 / 256
 _WORTH_SCALING = 0.9  # of the error without factors
@@ -37,6 +39,24 @@ class Recipe:
     strengths: tuple[float, ...]  # how much of each channel's range may move into the weights
     clipping: float  # the number of values that a clipped peak stands for
     weights: float  # the weight of the weights' error
+    clips: bool  # whether a range may end below a peak that was seen
+
+
+def recipes_for(task: str, samples: int) -> dict[str, Recipe]:
+    """A detector's rare peaks are the objects that it finds, so none is clipped.
+
+    A few pictures lack most kinds of object. Measuring on them would favour ranges that are too narrow, so
+    there is then no choice.
+    """
+    clips = task != "detection"
+    if not clips and samples < _VARIED_SAMPLES:
+        return {"wide": Recipe(_STRENGTHS, clipping=3000, weights=2, clips=False)}
+    return {
+        "tight": Recipe(_STRENGTHS, clipping=2, weights=3, clips=clips),
+        "balanced": Recipe(_STRENGTHS, clipping=8, weights=1, clips=clips),
+        "cautious": Recipe(_STRENGTHS, clipping=200, weights=2, clips=clips),
+        "unscaled": Recipe((), clipping=8, weights=1, clips=clips),
+    }
 
 
 @dataclass(frozen=True)
@@ -194,7 +214,7 @@ def _best_range(
     unknown = (ends < (tops[:, -1] / first).max(axis=1)[:, None]) & (
         _HEADROOMS < 1
     )  # past the peaks that were kept
-    clipping[unknown] = np.inf
+    clipping[unknown | ((_HEADROOMS < 1) & (not recipe.clips))] = np.inf
     nonzero = 1.0 if reach[1] else 0.5
     rounding = nonzero * ((ends[0, :, None] + ends[1]) / 255) ** 2 / 12 * (gains @ first**2)
     error = rounding + clipping[0, :, None] + clipping[1]
