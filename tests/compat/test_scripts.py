@@ -159,6 +159,6 @@ def test_polygraphy_calibrates_builds_runs_and_compares(run, tmp_path):
         x:[2,3,12,12] --atol 0.02 --rtol 0 --save-engine engine --builder-optimization-level 0
         --calibration-base-class IInt8MinMaxCalibrator"""
     done = run(POLYGRAPHY, *flags.split())
-    assert done.returncode == 0 and "Pass Rate: 100.0%" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "Passed: 6/6 iterations" in done.stdout, done.stdout + done.stderr
     assert (tmp_path / "table").read_text().startswith("TRT-101600-MinMaxCalibration\n")
     assert tk.load(tmp_path / "engine", device="cpu").report["int8_mac_fraction"] > 0.9
