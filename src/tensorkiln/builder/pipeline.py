@@ -129,7 +129,6 @@ def build(
             wanted, calibration=calibration, read_picture=(pictures or Preprocess()).apply
         )
         outcome = precision_step.settle(cleaned, wanted, pictures, metric, step)
-        del cleaned
 
         portable = unpack_graph(outcome.data.graph, outcome.data.tensors)
         data = with_report(
@@ -145,7 +144,9 @@ def build(
 
         step("Checking the engine against the source model", 0, None)
         verdict = (
-            verify.check_against_source(engine, source.model, portable, outcome.samples) if check else None
+            verify.check_against_source(engine, source.model, cleaned, portable, outcome.samples)
+            if check
+            else None
         )
         engine._data = with_report(data, check=verdict)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import faulthandler
 import os
@@ -168,6 +167,6 @@ def _serve() -> None:
 
 def _follow_parent() -> None:
     os.read(0, 1)
-    _thread.interrupt_main(signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     os._exit(1)

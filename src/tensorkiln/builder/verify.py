@@ -1,7 +1,8 @@
 """Every build runs its engine beside the source model, and fails rather than hand over a wrong one.
 
 The source is run as it was read, before any rewrite of ours. An engine may differ from it by what its
-rounding explains: that is measured by running the portable graph with the plain meaning of each operator.
+rounding explains: that is measured by running the portable graph, with the plain meaning of each operator,
+beside the graph that it was quantized from.
 """
 
 from __future__ import annotations
@@ -45,7 +46,11 @@ def plain_program(model: ir.Model) -> CpuProgram:
 
 
 def check_against_source(
-    engine: Engine, source: ir.Model, portable: ir.Model, samples: Sequence[Mapping[str, Array]]
+    engine: Engine,
+    source: ir.Model,
+    cleaned: ir.Model,
+    portable: ir.Model,
+    samples: Sequence[Mapping[str, Array]],
 ) -> dict[str, Any]:
     """Returns the report's entry. Without real `samples`, it makes one up."""
     if any(node.op_type in _RANDOM or _drops_at_random(node) for node in portable.graph.all_nodes()):
@@ -62,7 +67,11 @@ def check_against_source(
     rounding = "fp16" if engine.precision == "fp32" and _computes_in_half(source) else engine.precision
     suspects = [name for name, error in errors.items() if error > _FLOOR[rounding]]
     if suspects:
-        explained = _explained(engine, reference, portable, feeds, expected, rounding)
+        explained = _errors(reference.run(_nudged(feeds, rounding)), expected)
+        if engine.precision != "fp32":
+            # Against the cleaned graph: against the source, a wrong rewrite would pass for rounding.
+            lost = _errors(plain_program(portable).run(feeds), plain_program(cleaned).run(feeds))
+            explained = {name: max(error, lost[name]) for name, error in explained.items()}
         suspects = [name for name in suspects if errors[name] > _FLOOR[rounding] + _MARGIN * explained[name]]
     entry = {"status": "passed", "data": "calibration" if samples else "made up", "relative_error": errors}
     if not suspects:
@@ -115,26 +124,14 @@ def _run(engine: Engine, feeds: Mapping[str, Array]) -> dict[str, Any]:
         ) from error
 
 
-def _explained(
-    engine: Engine,
-    reference: CpuProgram,
-    portable: ir.Model,
-    feeds: Mapping[str, Array],
-    expected: Mapping[str, Any],
-    rounding: str,
-) -> dict[str, float]:
-    """For each output: the error of the source on nudged inputs, or of the portable graph if larger."""
+def _nudged(feeds: Mapping[str, Array], rounding: str) -> dict[str, Array]:
     random = np.random.default_rng(0)
-    nudged = {
+    return {
         name: np.asarray(array * (1 + _NUDGE[rounding] * random.choice([-1, 1], array.shape)), array.dtype)
         if array.dtype.kind == "f"
         else array
         for name, array in feeds.items()
     }
-    errors = [_errors(reference.run(nudged), expected)]
-    if engine.precision != "fp32":
-        errors.append(_errors(plain_program(portable).run(feeds), expected))
-    return {name: max(each[name] for each in errors) for name in errors[0]}
 
 
 def _errors(found: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, float]:

@@ -162,7 +162,7 @@ def _translated(error: Exception, kind: type[KilnError], what: str, hint: str) -
         r"in layer \2 (\1):",
         text,
     )
-    text = re.sub(r" \(tensorkiln\.cpu\.\d+\)", "", " ".join(text.split()))[:600].rstrip(".")
+    text = re.sub(r" \(tensorkiln\.cpu\.\d+\)|_nchwc\b", "", " ".join(text.split()))[:600].rstrip(".")
     if isinstance(error, MemoryError) or re.search(r"bad_alloc|Failed to allocate|Integer overflow", text):
         return OutOfMemoryError(f"The host ran out of memory. {text}.", "Use a smaller batch or input size.")
     return kind(f"{what}: {text}.", hint)
