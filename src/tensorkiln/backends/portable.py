@@ -54,9 +54,9 @@ def unpack_graph(graph: OnnxGraph, tensors: Mapping[str, Array]) -> ir.Model:
     except (DecodeError, KeyError, ValueError, ir.serde.SerdeError) as error:
         raise EngineFileError(f"The engine's graph is damaged: {error}", "Build the engine again.") from error
     held = [value.const_value for each in model.graphs() for value in each.initializers.values()]
-    for root in (model.graph, *model.functions.values()):
-        for node in ir.traversal.RecursiveGraphIterator(root):
-            held += [attribute.value for attribute in node.attributes.values()]
+    inner = (node for function in model.functions.values() for node in function.all_nodes())
+    for node in (*model.graph.all_nodes(), *inner):
+        held += [attribute.value for attribute in node.attributes.values()]
     if any(isinstance(tensor, ir.ExternalTensor) for tensor in held):
         raise EngineFileError("The engine's graph refers to a file outside it.", "Build the engine again.")
     return model
