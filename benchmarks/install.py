@@ -60,7 +60,7 @@ def main():
         python = install(folder, "slim", source) / "python"
         call(folder, python, "-c", "from tensorkiln import load")
         print(f"slim: {megabytes(folder / 'slim'):.0f} MB", flush=True)
-        install(folder, "slim", f"tensorkiln-runtime[cpu,pictures] @ {source}")
+        install(folder, "slim", "./clone/slim[cpu,pictures]")
         call(folder, python, "-c", RUN)
         np.testing.assert_array_equal(np.load(folder / "slim.npy"), np.load(folder / "full.npy"))
         print(f"slim with its extras: the same answer; {megabytes(folder / 'slim'):.0f} MB")

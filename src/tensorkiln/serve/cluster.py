@@ -86,9 +86,12 @@ def _notices_on_stderr() -> contextlib.AbstractContextManager[object]:
     """Ray would tell of a worker's death on standard output, in the midst of the results."""
     worker = import_ray("ray._private.worker")
     show = worker.print_worker_logs
-    return mock.patch.object(
-        worker, "print_worker_logs", lambda data, _, *more, **named: show(data, sys.stderr, *more, **named)
-    )
+
+    def tell(notice: dict[str, Any], _: object, *more: Any, **named: Any) -> None:
+        if "killed by `ray.kill`" not in str(notice.get("lines")):  # an orderly stop is no news
+            show(notice, sys.stderr, *more, **named)
+
+    return mock.patch.object(worker, "print_worker_logs", tell)
 
 
 def _connect(ray: Any, address: str, stack: contextlib.ExitStack) -> None:
@@ -100,8 +103,7 @@ def _connect(ray: Any, address: str, stack: contextlib.ExitStack) -> None:
         stack.enter_context(on_loopback())
     terminate = signal.getsignal(signal.SIGTERM)
     try:
-        with mock.patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal"} | os.environ):
-            ray.init(address, **settings)
+        ray.init(address, **settings)
     except Exception as error:  # Ray raises many built-in types, and some of its own
         action = "start Ray" if address == LOCAL else f"join the Ray cluster at {address}"
         hint = "Check the free memory and /dev/shm." if address == LOCAL else _ADDRESS_HINT

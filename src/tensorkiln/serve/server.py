@@ -70,7 +70,7 @@ def serving(content: bytes, settings: Settings) -> Iterator[dict[str, Any]]:
             try:
                 handle = serve.run(application, name=_APPLICATION, logging_config=quiet)
             except RuntimeError as error:
-                raise _start_failure(error) from error
+                raise _start_failure(serve, error) from error
             yield {
                 "url": f"http://{_bracketed(settings.host)}:{port}",
                 "model": settings.name,
@@ -156,9 +156,11 @@ def _free_port(host: str, port: int) -> int:
         ) from error
 
 
-def _start_failure(error: RuntimeError) -> KilnError:
-    """Ray Serve hands back only the text of a replica's traceback."""
-    found = re.findall(rf"^{re.escape(errors.__name__)}\.(\w+): (.*)\n?(.*)", str(error), re.MULTILINE)
+def _start_failure(serve: Any, error: RuntimeError) -> KilnError:
+    """Ray Serve keeps only the text of a replica's traceback, in the deployment's status."""
+    application = serve.status().applications.get(_APPLICATION)
+    told = "\n".join(each.message for each in application.deployments.values()) if application else ""
+    found = re.findall(rf"^{re.escape(errors.__name__)}\.(\w+): (.*)\n?(.*)", told, re.MULTILINE)
     if not found:
         return DeviceError(f"The server did not start: {last_line(error)}", "See the logs in /tmp/ray.")
     kind, message, hint = found[-1]
