@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +15,7 @@ import typer
 from tensorkiln.cli import console, options
 from tensorkiln.engine.atomic import atomic_write, require_writable
 from tensorkiln.engine.errors import KilnError, ModelError
-from tensorkiln.engine.progress import Progress
+from tensorkiln.engine.progress import KilnWarning, Progress
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -130,7 +132,13 @@ def _measure(
         result = Comparison(
             source, portable, engine.run, report, samples, lambda model: plain_program(model).run, progress
         ).report()
-        times = profile_engine(engine, next(samples.groups(samples.all)).feeds) if timed else []
+        try:
+            times = profile_engine(engine, next(samples.groups(samples.all)).feeds) if timed else []
+        except (KilnError, json.JSONDecodeError):  # ONNX Runtime 1.30 does not escape names in its trace
+            warnings.warn(
+                "The layers could not be timed, so the page has no times.", KilnWarning, stacklevel=2
+            )
+            times = []
     facts = {
         "precision": engine.precision,
         "device": engine.device,

@@ -110,7 +110,8 @@ class Moments:
     gram: Array | None  # [group, block, column, column], about `centre`
     centre: Array
     count: int = 0
-    _pending: list[Array] = field(default_factory=list)
+    _buffer: Array | None = None  # one allocation: many small ones among large would fragment the heap
+    _buffered: int = 0
 
     @classmethod
     def around(cls, patches: Array, second: bool) -> Self:
@@ -128,10 +129,14 @@ class Moments:
     def add(self, patches: Array) -> None:
         self.total += patches.sum(axis=2, dtype=np.float64)
         self.count += patches.shape[2]
-        if self.gram is not None:
-            self._pending.append(patches)
-            if sum(waiting.shape[2] for waiting in self._pending) >= _BUFFERED_POSITIONS:
-                self._flush()
+        if self.gram is None:
+            return
+        if (filled := self._buffered + patches.shape[2]) >= _BUFFERED_POSITIONS:
+            self._flush(patches)
+            return
+        if self._buffer is None:
+            self._buffer = np.empty((*patches.shape[:2], _BUFFERED_POSITIONS), np.float32)
+        self._buffer[..., self._buffered : filled], self._buffered = patches, filled
 
     def merge(self, other: Self) -> None:
         if self.gram is not None and other.gram is not None:
@@ -155,11 +160,12 @@ class Moments:
             patches = np.pad(patches, ((0, 0), (0, spare), (0, 0)))
         return patches.reshape(groups, blocks, width, -1)
 
-    def _flush(self) -> None:
-        if self._pending and self.gram is not None:
-            blocks = self._blocks(np.concatenate(self._pending, axis=2) - self.centre[..., None])
+    def _flush(self, *more: Array) -> None:
+        held = [self._buffer[..., : self._buffered]] if self._buffer is not None and self._buffered else []
+        if (held or more) and self.gram is not None:
+            blocks = self._blocks(np.concatenate([*held, *more], axis=2) - self.centre[..., None])
             self.gram += blocks @ blocks.swapaxes(2, 3)
-            self._pending.clear()
+            self._buffered = 0
 
 
 @dataclass
