@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -134,7 +133,7 @@ def _measure(
         ).report()
         try:
             times = profile_engine(engine, next(samples.groups(samples.all)).feeds) if timed else []
-        except (KilnError, json.JSONDecodeError):  # ONNX Runtime 1.30 does not escape names in its trace
+        except KilnError:
             warnings.warn(
                 "The layers could not be timed, so the page has no times.", KilnWarning, stacklevel=2
             )

@@ -20,6 +20,10 @@ from tensorkiln.runtime.cuda import CudaExecutor, TaskTime
 from tensorkiln.runtime.engine import Engine
 
 _CONTAINERS = ("If", "Loop", "Scan")  # the nodes inside them are timed too
+# ONNX Runtime 1.30 does not escape the names in its trace, so that is not always JSON.
+_KERNEL_EVENT = re.compile(
+    r'"dur" ?: ?(\d+).*?"name" ?: ?"(.*)_kernel_time", ?"args".*?"op_name" ?: ?"([^"]*)"'
+)
 _PROFILED_RUNS = 5
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 1000, 2.0
 
@@ -48,6 +52,13 @@ def _summary(times: Sequence[float], to_milliseconds: float) -> dict[str, float]
     return dict(zip(("min", "median", "p99"), figures.tolist(), strict=True))
 
 
+def _unescaped(name: str) -> str:
+    try:
+        return str(json.loads(f'"{name}"'))
+    except json.JSONDecodeError:
+        return name
+
+
 def profile_engine(engine: Engine, feeds: Mapping[str, Array], threads: int | None = None) -> list[TaskTime]:
     feeds = engine._checker.feeds(feeds)
     if isinstance(engine._executor, CudaExecutor):
@@ -57,14 +68,12 @@ def profile_engine(engine: Engine, feeds: Mapping[str, Array], threads: int | No
         for _ in range(_PROFILED_RUNS):
             program.run(feeds)
         del program
-        events = [event for path in sorted(Path(folder).iterdir()) for event in json.loads(path.read_text())]
+        trace = "".join(path.read_text(errors="replace") for path in sorted(Path(folder).iterdir()))
 
     durations = collections.defaultdict(list)
-    for event in events:
-        if event["name"].endswith("_kernel_time") and event["args"]["op_name"] not in _CONTAINERS:
-            durations[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(
-                event["dur"]
-            )
+    for microseconds, node, op in _KERNEL_EVENT.findall(trace):
+        if op not in _CONTAINERS:
+            durations[_unescaped(node), op].append(int(microseconds))
     layers = {layer.name: layer for layer in engine._data.cpu.layers}
     rows = []
     for (node, op), times in durations.items():
