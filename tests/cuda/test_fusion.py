@@ -65,3 +65,18 @@ def test_a_reader_that_needs_a_later_result_waits_for_it(gpu):
 def test_int8_is_exact_with_no_tensor_cores(interpreter, name):
     model, inputs, expected = int8_layer(CASES[name])
     np.testing.assert_array_equal(run(model, *inputs, precision="int8", target="sm_61")[0], expected)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "Conv"])
+def test_a_negative_fill_reaches_every_byte_of_a_vector(gpu, op):
+    def network(b, x):
+        y = quantized(b, b("Relu", conv(b, quantized(b, x), 64)))
+        if op == "MaxPool":
+            y = b("MaxPool", y, kernel_shape=[3, 3], pads=[1] * 4)
+        else:
+            weights = b("DequantizeLinear", np.ones((64, 1, 3, 3), np.int8), np.float32(1))
+            y = b("Conv", y, weights, group=64, pads=[1] * 4)
+        return conv(b, quantized(b, y), channels=64)
+
+    x = RANDOM.integers(-3, 4, (8, 16, 48, 48) if gpu == "gpu" else (1, 16, 4, 5)).astype(np.float32)
+    agrees(network, x, precision="int8", exactly=True)

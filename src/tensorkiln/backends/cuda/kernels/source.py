@@ -209,6 +209,16 @@ class Source:
         name = Code(self._sizes.setdefault(bits, f"s{len(self._sizes)}"))
         return self.assign("{}.to(tl.float32, bitcast=True)", name)
 
+    def whole_number(self, number: int, dtype: str) -> Code:
+        """A negative int8 or int16 is an argument.
+
+        Where such a constant fills a masked vector load, Triton spreads its sign over the rest of the word.
+        """
+        if number >= 0 or dtype not in ("int8", "int16"):
+            return self.assign(f"tl.full([], {number}, {triton_type(dtype)})")
+        name = Code(self._sizes.setdefault(expr(number), f"s{len(self._sizes)}"))
+        return self.assign(f"{{}}.to({triton_type(dtype)})", name)
+
     def address(self, stored: Stored, offset: Expr, *extra: Code) -> Code:
         parts = [*extra, *self.summands(offset)]
         fixed = [part for part in parts if _LOOP not in part.varies]

@@ -256,7 +256,7 @@ class Tile:
             case "literal" if value.dtype.startswith("float"):
                 return self._cast(source.real(value.number), "float32", value.dtype)
             case "literal":
-                return source.assign(f"tl.full([], {int(value.number)}, {triton_type(value.dtype)})")
+                return source.whole_number(int(value.number), value.dtype)
             case "load":
                 return self._load(value, (), None)
             case "position":
