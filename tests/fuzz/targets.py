@@ -94,12 +94,12 @@ def _engine_pieces():
     return content, header, [zlib.compress(b) if isinstance(b, bytes) else b.tobytes() for b in encoder.blobs]
 
 
-def _slots(value):
+def slots(value):
     for key in (
         range(len(value)) if isinstance(value, list) else list(value) if isinstance(value, dict) else ()
     ):
         yield value, key
-        yield from _slots(value[key])
+        yield from slots(value[key])
 
 
 def _edited_engine(edits):
@@ -107,9 +107,9 @@ def _edited_engine(edits):
     _, text, blobs = _engine_pieces()
     header = json.loads(text)
     for place, action, choice in struct.iter_unpack("<HBB", edits[: min(len(edits) // 4, 8) * 4]):
-        slots = list(_slots(header)) or [([0], 0)]
-        holder, key = slots[place % len(slots)]
-        other, other_key = slots[(place + choice) % len(slots)]
+        places = list(slots(header)) or [([0], 0)]
+        holder, key = places[place % len(places)]
+        other, other_key = places[(place + choice) % len(places)]
         new = other[other_key]
         new = json.loads(json.dumps(new if action % 4 == 1 else ODD_VALUES[choice % len(ODD_VALUES)]))
         if action % 4 == 2:

@@ -79,7 +79,7 @@ def _source(engine: Engine, model: str, weights: str | None) -> ir.Model:
 
     inputs, outputs = ([spec.name for spec in specs] for specs in (engine.inputs, engine.outputs))
     shapes = {spec.name: spec.range for spec in engine.inputs if spec.range}
-    random = bool(engine.report.get("source", {}).get("random_weights"))
+    random = bool((engine.report.get("source") or {}).get("random_weights"))
     read = functools.partial(frontends.read_model, model, weights=weights, random_weights=random)
     hint = "Name the model that the engine was built from."
     try:

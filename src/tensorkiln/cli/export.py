@@ -99,7 +99,7 @@ def _model(data: EngineData, runtime: Runtime) -> bytes:
         warnings.warn(
             f"The engine is {data.precision}, so the model is in float32.", KilnWarning, stacklevel=2
         )
-    ranges = (data.report.get("calibration") or {}).get("ranges", {})
+    ranges = (data.report.get("calibration") or {}).get("ranges") or {}
     model = for_tensorrt(portable) if runtime is Runtime.TENSORRT else for_onnxruntime(portable, ranges)
     tensors = (value.const_value for value in model.graph.initializers.values())
     if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_MODEL:

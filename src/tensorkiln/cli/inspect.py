@@ -47,7 +47,7 @@ def _facts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for side in ("input", "output"):
         for tensor in report[f"{side}s"]:
             span = "".join(f", {end} {_shape(shape)}" for end, shape in (tensor.get("range") or {}).items())
-            yield side.title(), f"{tensor['name']}: {tensor['dtype']} {_shape(tensor['shape'])}{span}"
+            yield side.title(), f"{tensor['name']}: {tensor['dtype']} {_shape(tensor.get('shape'))}{span}"
     if report.get("preprocess"):
         yield "Pictures", _pairs(report["preprocess"])
     tuned = report["tuned_on"]

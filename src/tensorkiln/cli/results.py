@@ -52,7 +52,7 @@ def _warn_of_clipping(engine: Engine, feeds: Mapping[str, Array]) -> None:
     """Arrays that were prepared in another way than the calibration data give wrong answers in silence."""
     calibrated = (engine.report.get("calibration") or {}).get("inputs") or {}
     for name, array in feeds.items():
-        if len(calibrated.get(name, ())) != 2 or not array.size:
+        if name not in calibrated or not array.size:
             continue
         low, high = calibrated[name]
         margin = (high - low) / 4

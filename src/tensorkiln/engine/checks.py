@@ -33,8 +33,9 @@ _ELF = struct.Struct(
     "<32xQQ6xHHHH"
 )  # where the two tables start, then the size and count of each one's entries
 
-# What is read from a report. A list stands for any number of its item, a tuple for a choice, and the key
-# `str` for every key. None also stands for an entry that is absent.
+# What is read from a report. A list of one item stands for any number of them, a tuple for a choice, and the
+# key `str` for every key. None also stands for an entry that is absent.
+_RANGES = ({str: [(float, int), (float, int)]}, None)
 _TENSOR = {"name": str, "dtype": str, "shape": (list, None), "range": ({str: list}, None)}
 _REPORT = {
     "precision": str,
@@ -47,7 +48,7 @@ _REPORT = {
     "layers": [{"name": str, "op": str, "precision": str, "device": str, "macs": int, "reason": str}],
     "source": ({"notes": [str]}, None),
     "limits": ({"workspace": (int, None), "strict": bool}, None),
-    "calibration": ({"inputs": ({str: [(float, int)]}, None)}, None),
+    "calibration": ({"inputs": _RANGES, "ranges": _RANGES, "method": (str, None)}, None),
     **dict.fromkeys(("preprocess", "accuracy", "check"), (dict, None)),
 }
 
@@ -96,8 +97,9 @@ def _parts_of(value: Any, kind: type[T]) -> Iterator[T]:
 def _is_like(value: Any, template: Any) -> bool:
     if isinstance(template, tuple):
         return any(_is_like(value, choice) for choice in template)
-    if isinstance(template, list):
-        return isinstance(value, list) and all(_is_like(item, template[0]) for item in value)
+    if isinstance(template, list) and isinstance(value, list):
+        items = template * len(value) if len(template) == 1 else template
+        return len(items) == len(value) and all(map(_is_like, value, items))
     if isinstance(template, dict) and isinstance(value, dict):
         wanted = dict.fromkeys(value, template[str]) if str in template else template
         return all(_is_like(value.get(key), part) for key, part in wanted.items())

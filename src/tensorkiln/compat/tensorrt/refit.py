@@ -39,7 +39,7 @@ class Refitter(Logged):
         stored = engine._notes.refit or {"weights": {}, "roles": []}
         self._weights: dict[str, str] = stored["weights"]
         self._roles = {(layer, WeightsRole[role]): name for layer, role, name in stored["roles"]}
-        self._ranges = dict((engine.kiln.report.get("calibration") or {}).get("ranges", {}))
+        self._ranges = dict((engine.kiln.report.get("calibration") or {}).get("ranges") or {})
         self._source: ir.Model | None = None
 
     def get_all(self) -> tuple[list[str], list[WeightsRole]]:
