@@ -16,6 +16,7 @@ from tests.support.samples import onnx_runtime_result
 
 PLACES = ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 SEEDED_SHARE = {"cpu": 40, "interpreter": 4, "gpu": 4}
+FOUND_FAULTS = {"classes that tie": 3625942962}
 # The root mean square of the error, as a share of the output's own or of 1, whichever is more.
 FROM_SOURCE = {"fp32": 2e-5, "fp16": 5e-3, "int8": 8e-2}
 FROM_ITS_OWN_GRAPH = {"cpu": 1e-2, "cuda": 3e-2}  # for int8, where one tie that falls the other way spreads
@@ -65,6 +66,11 @@ def where(request):
 def test_seeded_graphs(where):
     for seed in range(SEEDED_SHARE[where]):
         check_graph(Random(seed), "cpu" if where == "cpu" else "cuda")
+
+
+@pytest.mark.parametrize("seed", FOUND_FAULTS.values(), ids=FOUND_FAULTS)
+def test_graphs_that_found_faults(seed):
+    check_graph(Random(seed), "cpu")
 
 
 def test_graphs_from_hypothesis(where, pytestconfig):

@@ -23,6 +23,7 @@ _MOST_VALUES = 1 << 20  # of one tensor in one run; a larger one is thinned
 _TOP_SCORES = 48  # in each sample
 _BEST_DB = 200.0
 _CONFIDENT = 0.9
+_TIE = 2**-10  # the relative step of FP16
 _FEWEST_JUDGED = 16
 _RECORD_HOLDERS = 4
 _JUDGING_WORK = 1e11  # up to which samples join the held-out ones
@@ -255,8 +256,10 @@ def _class_drift(truth: Array, result: Array, axis: int) -> Array:
 
 
 def _labels_changed(truth: Array, result: Array, axis: int) -> Array:
+    """Where FP32's best classes tie, as on a border filled with one value, any of them is right."""
     if truth.shape[axis] > 1:
-        return np.asarray(truth.argmax(axis) != result.argmax(axis))
+        best, chosen = truth.max(axis), np.take_along_axis(truth, result.argmax(axis, keepdims=True), axis)
+        return np.asarray(best - chosen.squeeze(axis) > _TIE * np.abs(best))
     threshold = 0.5 if truth.min() >= 0 and truth.max() <= 1 else 0.0
     return np.asarray((truth > threshold) != (result > threshold))
 
