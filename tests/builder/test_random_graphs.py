@@ -4,6 +4,7 @@ import warnings
 from random import Random
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 from hypothesis import HealthCheck, given, note, settings
@@ -16,7 +17,12 @@ from tests.support.samples import onnx_runtime_result
 
 PLACES = ["cpu", "interpreter", pytest.param("gpu", marks=pytest.mark.gpu)]
 SEEDED_SHARE = {"cpu": 40, "interpreter": 4, "gpu": 4}
-FOUND_FAULTS = {"classes that tie": 3625942962}
+FOUND_FAULTS = {
+    "classes that tie": 3625942962,
+    "padding wider than an average pool": 2784,
+    "padding wider than a max pool": 220129,
+    "too large only at a guessed size": 4187,
+}
 # The root mean square of the error, as a share of the output's own or of 1, whichever is more.
 FROM_SOURCE = {"fp32": 2e-5, "fp16": 5e-3, "int8": 8e-2}
 FROM_ITS_OWN_GRAPH = {"cpu": 1e-2, "cuda": 3e-2}  # for int8, where one tie that falls the other way spreads
@@ -88,3 +94,14 @@ def test_graphs_from_hypothesis(where, pytestconfig):
         check_graph(random, "cpu" if where == "cpu" else "cuda", note)
 
     check()
+
+
+def test_a_border_of_zeros_wins_a_max_pool():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        padded (float[1, 1, 2, 2] x) => (float[1, 1, 3, 3] y) <int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}> {
+            wider = Pad(x, pads)
+            y = MaxPool<kernel_shape = [2, 2], pads = [0, 0, 0, 0]>(wider)
+        }""")
+    found = tk.build(model, device="cpu").run(-np.ones((1, 1, 2, 2), np.float32))["y"]
+    assert found[0, 0].tolist() == [[0, 0, 0], [0, -1, 0], [0, 0, 0]]

@@ -39,9 +39,9 @@ class Cost:
     peak_layer: str
 
 
-def measure(model: ir.Model, inputs: Sequence[TensorSpec]) -> Cost:
+def measure(model: ir.Model, inputs: Sequence[TensorSpec], *, least: bool = False) -> Cost:
     model = model.clone()
-    shapes = example_shapes(inputs)
+    shapes = example_shapes(inputs, least=least)
     if any(isinstance(dim, str) for spec in inputs for dim in spec.shape or ()):
         for value in model.graph.inputs:
             value.shape = value.shape and ir.Shape(shapes[value.name or ""])
@@ -62,11 +62,11 @@ def measure(model: ir.Model, inputs: Sequence[TensorSpec]) -> Cost:
 
 
 def require_room(model: ir.Model, ranges: Mapping[str, ShapeRange], runs_on_host: bool) -> None:
-    """Refuses at the start a build that the host's memory cannot hold."""
+    """Refuses at the start a build that the host's memory cannot hold, at the sizes that are stated."""
     weights = sum(map(_bytes, model.graph.initializers.values()))
     require_host_memory(_COPIES_OF_WEIGHTS * weights, "Building a model with these weights")
     if runs_on_host:
-        cost = measure(model, describe(model.graph.inputs, ranges))
+        cost = measure(model, describe(model.graph.inputs, ranges), least=True)
         require_host_memory(cost.peak_bytes, f"At these input shapes, layer {cost.peak_layer!r}")
 
 

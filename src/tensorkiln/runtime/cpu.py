@@ -28,12 +28,14 @@ _SETTINGS = {
     # Its own Q/DQ rewrites saturate on AVX2, merge roundings, and quantize layers that we left in float.
     "session.disable_quant_qdq": "1",
     "session.disable_double_qdq_remover": "1",
-    # This one puts -1 into shapes that it does not know, which then fail on an empty batch.
-    "optimization.disable_specified_optimizers": "ReshapeFusion",
     # A graph's external data comes from the engine. No path in it can name a file beneath this one.
     "session.model_external_initializers_file_folder_path": os.devnull,
     "session.load_model_format": "ONNX",
 }
+_WRONG_REWRITES = (
+    "ReshapeFusion",  # puts -1 into shapes that it does not know, which then fail on an empty batch
+    "Pad_Fusion",  # turns a border of zeros into a max pool's own padding, which never wins
+)
 
 
 class CpuProgram:
@@ -136,7 +138,11 @@ class _Session:
             if weights:
                 options.add_external_initializers(list(graph.weights), weights)
             self._session = ort.InferenceSession(
-                graph.model, options, ["CPUExecutionProvider"], enable_fallback=0
+                graph.model,
+                options,
+                ["CPUExecutionProvider"],
+                enable_fallback=0,
+                disabled_optimizers=_WRONG_REWRITES,
             )
             self._inputs = [entry.name for entry in self._session.get_inputs()]
             self._outputs = [entry.name for entry in self._session.get_outputs()]

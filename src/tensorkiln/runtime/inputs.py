@@ -220,9 +220,12 @@ def refuse_nan(feeds: Mapping[str, Any]) -> None:
 
 
 def example_shapes(
-    specs: Sequence[TensorSpec], chosen: Mapping[str, tuple[int, ...]] | None = None
+    specs: Sequence[TensorSpec], chosen: Mapping[str, tuple[int, ...]] | None = None, *, least: bool = False
 ) -> dict[str, tuple[int, ...]]:
-    """For each input: the shape in `chosen`, else the one that it was tuned for, else a small one."""
+    """For each input: the shape in `chosen`, else the one that it was tuned for, else a small one.
+
+    With `least`, a size that nothing states is 1.
+    """
     known = {spec.name: spec.range.opt for spec in specs if spec.range} | dict(chosen or {})
     sizes = {
         dim: size
@@ -232,7 +235,7 @@ def example_shapes(
     }
 
     def guess(axis: int, dim: int | str, rank: int) -> int:
-        free = 1 if axis == 0 else _EXAMPLE_PICTURE_SIDE if rank == 4 else _EXAMPLE_LENGTH
+        free = 1 if axis == 0 or least else _EXAMPLE_PICTURE_SIDE if rank == 4 else _EXAMPLE_LENGTH
         return dim if isinstance(dim, int) else sizes.setdefault(dim, free)
 
     return {

@@ -213,6 +213,7 @@ def _check_another_batch(flat: Flat, model: bytes, plan: Plan) -> None:
     arrays = {name: tensor.cpu().numpy() for name, tensor in zip(flat.input_names, tensors, strict=True)}
     options = onnx_runtime().SessionOptions()
     options.log_severity_level = 4
+    options.graph_optimization_level = onnx_runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnx_runtime().InferenceSession(model, options, ["CPUExecutionProvider"])
     results = session.run(None, {entry.name: arrays[entry.name] for entry in session.get_inputs()})
     for found, wanted in zip(
