@@ -130,7 +130,7 @@ def test_the_first_launch_whose_condition_holds_does_the_work(driver):
 
 @pytest.mark.parametrize("count", [1000, 5000, 20_001])
 def test_large_arrays_pass_through_a_bounded_window(driver, executor, monkeypatch, count):
-    monkeypatch.setattr(staging, "_CHUNK", 1 << 13)
+    monkeypatch.setattr(staging, "_WAKING", 1 << 11)
     monkeypatch.setattr(staging, "_WINDOW", 1 << 16)
     x = rows(count)[::-1]
     assert_equal(executor.run({"x": x})["y"], expected(x))

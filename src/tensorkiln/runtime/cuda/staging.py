@@ -20,15 +20,16 @@ from tensorkiln.runtime.cuda.driver import check, cu
 from tensorkiln.runtime.cuda.memory import aligned, locate
 from tensorkiln.runtime.cuda.streams import Stream
 
-_CHUNK = 512 << 10  # the least that is worth waking a thread for
-_CHUNKS = 16
+_LARGE = 512 << 10
+_WAKING = 768 << 10  # one core copies this much in the time that it takes to wake a thread
+_THREADS = 8
 _IDLE_RESULTS = 256 << 20
 _WINDOW = 64 << 20  # the most pinned memory that one lane holds
 
 
 def copy_workers() -> ThreadPoolExecutor:
     """Threads for large copies, which one core cannot make as fast as the bus takes them."""
-    return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "tensorkiln-copy")
+    return ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "tensorkiln-copy")
 
 
 class Pinned(Resource):
@@ -51,7 +52,7 @@ class Results:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if not _CHUNK <= nbytes <= _IDLE_RESULTS:
+        if not _LARGE <= nbytes <= _IDLE_RESULTS:
             return np.empty(shape, dtype)
         storage = self._reuse(nbytes)
         lease = (ctypes.c_char * nbytes).from_buffer(storage.data)  # every view of the result holds it
@@ -159,14 +160,17 @@ class Lane:
 
     def _copy(self, target: int, source: int, nbytes: int) -> Generator[tuple[int, int], None, None]:
         """Copies host memory, and yields the offset and size of each chunk once it is there."""
-        if nbytes <= 2 * _CHUNK:
+        count = min(math.isqrt(nbytes // _WAKING), _THREADS)
+        if count <= 1:
             ctypes.memmove(target, source, nbytes)
             yield 0, nbytes
             return
-        step = max(_CHUNK, aligned(nbytes // _CHUNKS + 1))
-        chunks = [(offset, min(step, nbytes - offset)) for offset in range(0, nbytes, step)]
+        step = aligned(nbytes // count + 1)
+        chunks = [(offset, min(step, nbytes - offset)) for offset in range(step, nbytes, step)]
         jobs = [self._workers.submit(ctypes.memmove, target + at, source + at, size) for at, size in chunks]
         try:
+            ctypes.memmove(target, source, step)
+            yield 0, step
             for job, chunk in zip(jobs, chunks, strict=True):
                 job.result()
                 yield chunk
