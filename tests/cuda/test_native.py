@@ -10,6 +10,7 @@ import pytest
 from tensorkiln.backends.cuda import pipeline, targets
 from tensorkiln.backends.cuda.kernels import dot, native
 from tensorkiln.engine.cuda_plan import Persistence
+from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.runtime.cuda import find_device
 from tests.support.convolutions import CASES, Case, float_layer, int8_layer
 from tests.support.gpu import agrees, model_of, noise, on_onnx_runtime, requantized, running, tasks
@@ -43,8 +44,12 @@ def where(request):
 @contextlib.contextmanager
 def only(family, wanted=lambda tactic: True):
     """Leaves a product those tactics of one family that are `wanted`. Few processors make each block loop."""
-    room = {"hopper": 227 * 1024, "turing": 64 * 1024}[family]
-    target = dataclasses.replace(targets.find_target("sm_90"), native=family, shared_bytes=room, processors=3)
+    changes = {
+        "burst": {},
+        "hopper": {"processors": 3},
+        "turing": {"native": "turing", "shared_bytes": 64 * 1024, "processors": 3},
+    }
+    target = dataclasses.replace(targets.find_target("sm_90"), **changes[family])
     offered = dot.tactics
 
     def tactics(*args):
@@ -62,6 +67,7 @@ def only(family, wanted=lambda tactic: True):
 KINDS = {
     "halo": ("hopper", lambda tactic: tactic.halo),
     "gather": ("hopper", lambda tactic: not tactic.halo),
+    "burst": ("burst", lambda tactic: tactic.split > 1),
     "turing": ("turing",),
 }
 
@@ -122,16 +128,41 @@ def test_layers_in_channels_last_form(where, precision, wanted):
     assert sum(task.launches[0].tactic.startswith("hopper") for task in found) == 3
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+@pytest.mark.parametrize(
+    ("depth_bytes", "window", "tactic"),
+    [
+        (128, 3, "burst 128x32x64 k1 halo"),
+        (384, 3, "burst 64x16x128 k3 halo"),
+        (256, 3, "burst 128x64x64 k2 halo"),
+        (128, 3, "burst 128x32x128 k3"),
+        (1024, 1, "burst 64x128x128 k4"),
+        (1024, 1, "burst 128x16x64 k8"),
+    ],
+)
+def test_blocks_that_share_the_depth_of_a_tile(where, precision, depth_bytes, window, tactic):
+    channels = depth_bytes // np.dtype("int8" if precision == "int8" else "float16").itemsize
+    case = Case((2, channels, 7, 10), 136, (window, window), pads=(window // 2,) * 4)
+    model, inputs, expected = int8_layer(case) if precision == "int8" else float_layer(case)
+    with only("burst", lambda t: str(t) == tactic), running(model, precision) as call:
+        assert tasks(call.plan)[-1].launches[0].tactic == tactic
+        if precision == "int8":
+            np.testing.assert_array_equal(call(*inputs)[0], expected)
+        else:
+            np.testing.assert_allclose(call(inputs)[0], expected, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_dynamic_sizes(where, kind):
     model = model_of(residual_block("int8", 21), (noise(1), ["n", 48, "h", "w"]))
-    with only(*KINDS[kind]), running(model, "int8") as call:
+    ranges = {"x0": ShapeRange((1, 48, 1, 1), (2, 48, 9, 9), (9, 48, 9, 70))}
+    with only(*KINDS[kind]), running(model, "int8", ranges=ranges) as call:
         for shape in ((1, 48, 1, 1), (3, 48, 5, 70), (9, 48, 4, 3)):
             x = np.random.default_rng(0).integers(-1, 2, shape).astype(np.float32)
             np.testing.assert_array_equal(call(x)[0], on_onnx_runtime(model, x)[0])
 
 
-@pytest.mark.parametrize("family", ["hopper", "turing"])
+@pytest.mark.parametrize("family", ["burst", "hopper", "turing"])
 def test_epilogues_that_move_and_split(where, family):
     w = np.random.default_rng(0).integers(-9, 9, (64, 16, 1, 1), np.int8)
 
@@ -165,8 +196,15 @@ def test_a_batch_that_depends_on_the_data(where, kind):
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
-@pytest.mark.parametrize("wanted", ["t.resident and t.n == 128", "not t.resident and t.groups == 3"])
-def test_a_projection_shortcut_shares_the_kernel_that_adds_it(where, precision, wanted):
+@pytest.mark.parametrize(
+    ("family", "wanted"),
+    [
+        ("hopper", "t.resident and t.n == 128"),
+        ("hopper", "not t.resident and t.groups == 3"),
+        ("burst", "t.n == 64"),
+    ],
+)
+def test_a_projection_shortcut_shares_the_kernel_that_adds_it(where, precision, family, wanted):
     random = np.random.default_rng(0)
 
     def block(b, x):
@@ -182,6 +220,6 @@ def test_a_projection_shortcut_shares_the_kernel_that_adds_it(where, precision, 
         return b("Relu", b("Add", main, stored(conv(x, 136, 144, 2), 3)))
 
     x = random.integers(-1, 2, (3, 144, 27, 25)).astype(np.float32)
-    with only("hopper", lambda t: eval(wanted)):
+    with only(family, lambda t: eval(wanted)):
         found = agrees(block, x, precision=precision, exactly=True)
-    assert (len(found), found[-1].launches[0].tactic.split()[0]) == (3, "hopper")
+    assert (len(found), found[-1].launches[0].tactic.split()[0]) == (3, family)

@@ -3,6 +3,7 @@
 #define UNROLL
 #define __global__
 #define __launch_bounds__(threads, blocks)
+#define __cluster_dims__(blocks)
 
 typedef signed char int8;
 typedef unsigned char uint8;
@@ -59,7 +60,8 @@ template <class T, int N> struct Vector {
 template <class T, int N> T element(const Vector<T, N>& v, int i) { return v.all[i]; }
 template <int N> float real_element(const Vector<int8, N>& v, int i) { return v.all[i]; }
 
-template <class T, int N> void put(T* p, const float (&x)[N]) {
+template <class T, int N> void put(T* p, const float (&x)[N], bool wanted) {
+  if (!wanted) return;
   require_aligned<N * sizeof(T)>(p);
   for (int i = 0; i < N; ++i) p[i] = sizeof(T) == 1 ? level(x[i]) : x[i];
 }
@@ -98,7 +100,9 @@ template <class S> typename S::Sum product(const S& step, int batch, int m, int 
 }
 
 template <class S> void run(const S& step) {
-  for (int batch = 0; batch < step.tiles() / step.row_tiles() / S::COLUMN_TILES; ++batch)
+  int tiles = step.tiles();
+  if constexpr (requires { S::SPLIT; }) tiles /= S::SPLIT;
+  for (int batch = 0; batch < tiles / step.row_tiles() / S::COLUMN_TILES; ++batch)
     for (int m = 0; m < step.row_tiles() * S::M; ++m)
       for (int run = 0; run < S::COLUMN_TILES * S::N / S::V; ++run) {
         typename S::Sum sums[2 * S::V];

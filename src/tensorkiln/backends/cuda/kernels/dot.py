@@ -11,30 +11,37 @@ from types import ModuleType
 from typing import TypeAlias
 
 from tensorkiln.backends.cuda.kernels import native, triton_dot
-from tensorkiln.backends.cuda.kernels.native import hopper, turing
+from tensorkiln.backends.cuda.kernels.native import burst, hopper, turing
 from tensorkiln.backends.cuda.kernels.native.code import InexpressibleError
 from tensorkiln.backends.cuda.kernels.source import Candidate
 from tensorkiln.backends.cuda.kernels.tile import extent_of
 from tensorkiln.backends.cuda.program.steps import Dot
 from tensorkiln.backends.cuda.targets import Target
 
-Tactic: TypeAlias = triton_dot.Tactic | hopper.Tactic | turing.Tactic
+Tactic: TypeAlias = triton_dot.Tactic | burst.Tactic | hopper.Tactic | turing.Tactic
 _NATIVE = {"hopper": hopper, "turing": turing}
-_WRITERS = {module.Tactic: module for module in (triton_dot, hopper, turing)}
+_WRITERS = {module.Tactic: module for module in (triton_dot, burst, hopper, turing)}
+_FEW_BURSTS = 8
 
 
 def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    """The two kinds take turns, since their estimates cannot be compared closely."""
+    """The kinds take turns, since their estimates cannot be compared closely."""
     own = _native(_NATIVE[target.native], step, target, dims) if target.native else []
     if own and target.native == "turing":
         return own
-    kinds: list[Sequence[Tactic]] = [own, triton_dot.tactics(step, target, dims)]
+    others = triton_dot.tactics(step, target, dims)
+    bursts = burst.tactics(step, target, dims) if own else []
     # Where there is little to do, one copying warpgroup is too slow a start unless it has a halo to copy.
     small = step.size.evaluate(dims) < 4096 * target.processors
-    if small and not (own and isinstance(own[0], hopper.Tactic) and own[0].halo):
-        kinds.reverse()
-    pairs = itertools.zip_longest(*kinds)
-    return [tactic for pair in pairs for tactic in pair if tactic is not None]
+    if small and not bursts and not (own and isinstance(own[0], hopper.Tactic) and own[0].halo):
+        return _in_turn([others, own])
+    kinds: list[Sequence[Tactic]] = [bursts[::3], own[::2], bursts[1::3], own[1::2], bursts[2::3], others]
+    # A burst with few tilings to choose from is at the edge of what fits on the card.
+    return _in_turn(kinds if small and len(bursts) > _FEW_BURSTS else [*kinds[1::-1], *kinds[2:]])
+
+
+def _in_turn(kinds: Sequence[Sequence[Tactic]]) -> list[Tactic]:
+    return [tactic for turn in itertools.zip_longest(*kinds) for tactic in turn if tactic is not None]
 
 
 def _native(family: ModuleType, step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.kernels.source import Candidate, Code, Source, triton_type
 from tensorkiln.backends.cuda.kernels.tile import Side, Tile, extent_of, loop_side, power_of_two, side, spread
 from tensorkiln.backends.cuda.program.index import Expr, Var, ceil_div, expr, unflatten
@@ -67,13 +68,7 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
         tactic = Tactic(rows, columns, depth, warps, min(stages, math.ceil(k / depth)), early)
         if _shared_bytes(problem, tactic) <= target.shared_bytes - 8192:
             costs[tactic] = _cycles(problem, tactic, target)
-    # The estimate is rough, so many shapes of tile come ahead of many variants of one.
-    seen: dict[tuple[int, ...], int] = {}
-    for tactic in sorted(costs, key=costs.__getitem__):
-        shape = (tactic.m, tactic.n, tactic.warps)
-        seen[shape] = seen.get(shape, -1) + 1
-        costs[tactic] *= 1 + 0.15 * seen[shape]
-    return sorted(costs, key=costs.__getitem__)
+    return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.warps), 0.15)
 
 
 def _plain_tiles(problem: _Problem, target: Target) -> list[tuple[int, int]]:

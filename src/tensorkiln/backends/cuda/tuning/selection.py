@@ -22,7 +22,7 @@ from tensorkiln.engine.errors import BuildError
 from tensorkiln.engine.progress import Progress
 
 _BATCHES = (1, 8, 64)
-_TIMED = {True: 16, False: 4}  # candidates that race, for a matrix product and for any other step
+_TIMED = {True: 18, False: 4}  # candidates that race, for a matrix product and for any other step
 _FALLBACKS = 8
 
 

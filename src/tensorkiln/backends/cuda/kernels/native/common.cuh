@@ -3,6 +3,7 @@
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define IF_FIRST(instruction) "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p " instruction " }"
 
 typedef signed char int8;
 typedef unsigned char uint8;
@@ -126,13 +127,16 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
 
   INLINE void clear() { UNROLL for (int i = 0; i < WORDS; ++i) w[i] = 0; }
 
-  INLINE void store(T* p) const {
+  // A predicate, unlike a branch, lets the arithmetic of several rows overlap.
+  INLINE void store(T* p, int wanted) const {
     if constexpr (WORDS >= 4) {
-      UNROLL for (int i = 0; i < WORDS; i += 4) ((uint4*)p)[i / 4] = make_uint4(w[i], w[i + 1], w[i + 2], w[i + 3]);
+      UNROLL for (int i = 0; i < WORDS; i += 4)
+        asm volatile(IF_FIRST("st.global.v4.u32 [%1], {%2, %3, %4, %5};")
+                     :: "r"(wanted), "l"((uint32*)p + i), "r"(w[i]), "r"(w[i + 1]), "r"(w[i + 2]), "r"(w[i + 3]));
     } else if constexpr (WORDS == 2) {
-      *(uint2*)p = make_uint2(w[0], w[1]);
+      asm volatile(IF_FIRST("st.global.v2.u32 [%1], {%2, %3};") :: "r"(wanted), "l"(p), "r"(w[0]), "r"(w[1]));
     } else {
-      *(uint32*)p = w[0];
+      asm volatile(IF_FIRST("st.global.u32 [%1], %2;") :: "r"(wanted), "l"(p), "r"(w[0]));
     }
   }
 };
@@ -146,13 +150,13 @@ template <int N> INLINE float real_element(const Vector<int8, N>& v, int i) {
   return __fadd_rn(__int_as_float(__dp4a(int(v.w[i / 4]), 1 << i % 4 * 8, 0x4B400000)), -ROUNDER);
 }
 
-template <int N> INLINE void put(float32* p, const float (&x)[N]) {
+template <int N> INLINE void put(float32* p, const float (&x)[N], bool wanted) {
   Vector<float32, N> v;
   UNROLL for (int i = 0; i < N; ++i) v.w[i] = __float_as_uint(x[i]);
-  v.store(p);
+  v.store(p, wanted);
 }
 
-template <int N> INLINE void put(float16* p, const float (&x)[N]) {
+template <int N> INLINE void put(float16* p, const float (&x)[N], bool wanted) {
   Vector<float16, N> v;
   UNROLL for (int i = 0; i < N; i += 2) {
 #if __CUDA_ARCH__ >= 800
@@ -161,18 +165,18 @@ template <int N> INLINE void put(float16* p, const float (&x)[N]) {
     v.w[i / 2] = narrow(x[i]) | uint32(narrow(x[i + 1])) << 16;
 #endif
   }
-  v.store(p);
+  v.store(p, wanted);
 }
 
 // Rounds to nearest even and clamps.
-template <int N> INLINE void put(int8* p, const float (&x)[N]) {
+template <int N> INLINE void put(int8* p, const float (&x)[N], bool wanted) {
   Vector<int8, N> v;
   UNROLL for (int i = 0; i < N; i += 4)
     asm("{ .reg .s32 a, b, c, d; .reg .b32 t;"
         "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
         "cvt.pack.sat.s8.s32.b32 t, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, t; }"
         : "=r"(v.w[i / 4]) : "f"(x[i]), "f"(x[i + 1]), "f"(x[i + 2]), "f"(x[i + 3]));
-  v.store(p);
+  v.store(p, wanted);
 }
 
 // Tensor cores give a thread the columns 8j + 2q and the next, for its q = lane % 4. Loading row `row` of the

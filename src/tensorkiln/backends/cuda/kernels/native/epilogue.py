@@ -140,7 +140,7 @@ class Epilogue:
                 before.append(f"float out{number}[V];")
                 writes.append(f"out{number}[e] = {text};")
                 address = body.address(store.target, access.offset)
-                after.append(f"if (wanted & {body.test(access.limits)}) put({address}, out{number});")
+                after.append(f"put({address}, out{number}, wanted & {body.test(access.limits)});")
         if len(self._held) < len(loads(*(store.value for store in self._step.stores))):
             before.insert(0, "if (!wanted) return;")  # single reads count on being in the tensor
         return [

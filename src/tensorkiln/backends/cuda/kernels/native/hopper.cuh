@@ -1,51 +1,7 @@
 // A persistent matrix product for sm_90a. One warpgroup copies operands into rings in shared memory, and the
 // others multiply and run the epilogue, so that copies never wait for arithmetic.
-//
-// With a halo, the left ring holds a run of pixels with their neighbours, and each tap of the window reads it
-// from another first row. That works because the hardware swizzles addresses, not offsets in a tile.
 #pragma once
-#include "common.cuh"
-
-INLINE void wait(uint32 barrier, uint32 parity) {
-  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-               "@!done bra again; }" :: "r"(barrier), "r"(parity) : "memory");
-}
-
-INLINE void arrive(uint32 barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
-}
-
-// Arrives once this thread's copies have landed.
-INLINE void publish(uint32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
-}
-
-// Padding is copied too: a plain store would need a fence, which waits for every read in flight.
-template <uint32 WORD> __device__ uint4 padding = {WORD, WORD, WORD, WORD};
-
-template <int PADDING> INLINE void copy(uint32 to, Piece from) {
-  if constexpr (PADDING == 0) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(to), "l"(from.address), "r"(from.inside ? 16 : 0));
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;"
-                 "@!p cp.async.ca.shared.global [%0], [%3], 16; }"
-                 :: "r"(to), "l"(from.address), "r"(int(from.inside)), "l"(&padding<(PADDING & 255) * 0x01010101u>));
-  }
-}
-
-// Rows of WIDTH bytes. The 128 copying threads fill 2048 bytes in one pass.
-template <int WIDTH> struct Rows {
-  static constexpr int LANES = WIDTH / 16, PER_PASS = 128 / LANES;
-  static constexpr uint64 MODE = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : WIDTH == 32 ? 3 : 0;
-
-  static INLINE uint32 place(int thread) { return (thread ^ (thread >> 3 & (LANES - 1))) * 16; }
-
-  // `second` is the distance to the second 16 bytes of a product, for rows that hold only the first.
-  static INLINE uint64 descriptor(uint32 sixteenths, int second = 16) {
-    return MODE << 62 | uint64(WIDTH / 2) << 32 | (sixteenths + (second / 16 << 16));
-  }
-};
+#include "wgmma.cuh"
 
 template <int SLOTS> struct Ring {
   uint32 barriers, slot = 0, parity = 0;
@@ -73,16 +29,6 @@ template <class S> struct Block {
   Ring<S::LEFT_SLOTS> lefts;
   Ring<S::RIGHT_SLOTS> rights;
 
-  struct Tile {
-    int batch, m, n;
-  };
-
-  INLINE Tile tile_at(int number) const {
-    int row = quotient<S::COLUMN_TILES>(number), batch = S::BATCHED ? quotient(row, step.row_tiles()) : 0;
-    row -= batch * step.row_tiles();
-    return {batch, (step.backwards() ? step.row_tiles() - 1 - row : row) * S::M, modulus<S::COLUMN_TILES>(number) * S::N};
-  }
-
   INLINE void copy_left(Tile tile, int chunk) {
     uint32 to = left_memory + lefts.slot * S::LEFT_BYTES + Left::place(threadIdx.x);
     int first = threadIdx.x / Left::LANES, lane = threadIdx.x % Left::LANES;
@@ -104,14 +50,14 @@ template <class S> struct Block {
     if constexpr (S::RESIDENT) {
 #pragma unroll 1
       for (int slot = 0; slot < S::RIGHT_SLOTS; ++slot)
-        copy_right(tile_at(blockIdx.x), slot / S::TAPS, slot % S::TAPS, slot);
+        copy_right(tile_at(step, blockIdx.x), slot / S::TAPS, slot % S::TAPS, slot);
       publish(rights.full());
     }
     wait_for_inputs();
-    asm volatile("griddepcontrol.launch_dependents;");
+    start_next_kernel();
 #pragma unroll 1
     for (int number = blockIdx.x; number < step.tiles(); number += gridDim.x) {
-      Tile tile = tile_at(number);
+      Tile tile = tile_at(step, number);
 #pragma unroll 1
       for (int chunk = 0; chunk < step.chunks(); ++chunk) {
         wait(lefts.empty(), lefts.parity ^ 1);
@@ -138,7 +84,7 @@ template <class S> struct Block {
   }
 
   // One batch of products stays in flight, so a slot is released one batch late.
-  INLINE void multiply(typename S::Sum (&sums)[S::SLABS][S::N / 2], int group, int begin, int end) {
+  INLINE void multiply(Sums<S>& sums, int group, int begin, int end) {
     uint32 last_left = 0, last_right = 0;
 #pragma unroll 1
     for (int chunk = begin; chunk < end; ++chunk) {
@@ -151,11 +97,7 @@ template <class S> struct Block {
         int slot = S::RESIDENT ? chunk * S::TAPS + tap : JOINT ? lefts.slot : rights.slot;
         uint32 right = (right_memory + slot * S::RIGHT_BYTES) / 16;
         if (tap == 0 || !S::RESIDENT) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-        UNROLL for (int k = 0; k < S::RIGHT_WIDTH; k += 32)
-          UNROLL for (int slab = 0; slab < S::SLABS; ++slab)
-            S::multiply(sums[slab],
-                        Left::descriptor(left + ((slab * 64 + S::shift(tap)) * S::LEFT_WIDTH + k) / 16, S::gap(tap)),
-                        Right::descriptor(right + k / 16), later || tap || k);
+        multiply_tap<S>(sums, left, right, tap, later);
         if (tap == S::TAPS - 1 || !S::RESIDENT) {
           asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
           asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
@@ -170,16 +112,10 @@ template <class S> struct Block {
       last_left = lefts.empty();
       lefts.advance();
     }
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    UNROLL for (int slab = 0; slab < S::SLABS; ++slab)
-      UNROLL for (int i = 0; i < S::N / 2; ++i) pin(sums[slab][i]);
+    wait_for_sums(sums);
     release(last_left);
     if constexpr (!JOINT && !S::RESIDENT) release(last_right);
   }
-
-  // Keeps the compiler from reading a sum before the wait.
-  static INLINE void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
-  static INLINE void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
 
   // With S::AHEAD, what the epilogue adds is fetched a whole tile before it is needed. With S::KEEPS_COLUMNS,
   // scales and biases wait in shared memory: in the first-level cache they would queue behind those reads.
@@ -195,7 +131,7 @@ template <class S> struct Block {
     if constexpr (S::KEEPS_COLUMNS) {
       if (int own = threadIdx.x - 128; own < 4 * RUNS) {
         typename S::Columns columns;
-        step.columns(0, tile_at(blockIdx.x).n / S::V + own, columns);
+        step.columns(0, tile_at(step, blockIdx.x).n / S::V + own, columns);
         kept[own].columns = columns;
       }
       asm volatile("bar.sync 1, %0;" :: "n"(128 * S::GROUPS) : "memory");
@@ -203,12 +139,12 @@ template <class S> struct Block {
     if constexpr (S::RESIDENT) wait(rights.full(), 0);
     wait_for_inputs();
     if constexpr (S::AHEAD) {
-      UNROLL for (int j = 0; j < RUNS; ++j) fetch(tile_at(blockIdx.x), j);
+      UNROLL for (int j = 0; j < RUNS; ++j) fetch(tile_at(step, blockIdx.x), j);
     }
 #pragma unroll 1
     for (int number = blockIdx.x; number < step.tiles(); number += gridDim.x) {
-      Tile tile = tile_at(number), next = tile_at(number + gridDim.x);
-      typename S::Sum sums[S::PRODUCTS][S::SLABS][S::N / 2];
+      Tile tile = tile_at(step, number), next = tile_at(step, number + gridDim.x);
+      Sums<S> sums[S::PRODUCTS];
       multiply(sums[0], group, 0, S::MAIN_CHUNKS);
       if constexpr (S::PRODUCTS > 1) multiply(sums[1], group, S::MAIN_CHUNKS, step.chunks());
       if constexpr (!S::AHEAD) fetch(tile, 0);
@@ -219,8 +155,7 @@ template <class S> struct Block {
         if (!S::AHEAD && j + 1 < RUNS) fetch(tile, j + 1);
         UNROLL for (int i = 0; i < 2 * S::SLABS; ++i) {
           typename S::Sum own[S::PRODUCTS * S::V];
-          UNROLL for (int e = 0; e < S::PRODUCTS * S::V; ++e)
-            own[e] = sums[e / S::V][i / 2][(j * S::V + e % S::V) / 2 * 4 + i % 2 * 2 + e % 2];
+          sums_of_run<S>(own, sums, i, j);
           step.finish(tile.batch, row(tile, i), run(tile, j), own, columns, fetched[j][i]);
         }
         if (S::AHEAD && number + gridDim.x < step.tiles()) fetch(next, j);
@@ -234,8 +169,7 @@ template <class S> INLINE void run(const S& step) {
   uint32 start = __cvta_generic_to_shared(memory), left = (start + 1023) & ~1023u;
   uint32 right = left + S::LEFT_SLOTS * S::LEFT_BYTES, barriers = right + S::RIGHT_SLOTS * S::RIGHT_BYTES;
   if (threadIdx.x < 2 * (S::LEFT_SLOTS + (S::RESIDENT ? 1 : S::RIGHT_SLOTS)))
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                 :: "r"(barriers + threadIdx.x * 8), "r"(threadIdx.x % 2 ? 4 * S::GROUPS : 128) : "memory");
+    start_barrier(barriers + threadIdx.x * 8, threadIdx.x % 2 ? 4 * S::GROUPS : 128);
   __syncthreads();
   auto kept = (typename Block<S>::Kept*)(memory + (barriers + 512 - start));
   Block<S> block{step, kept, left, right, {barriers}, {barriers + S::LEFT_SLOTS * 16}};

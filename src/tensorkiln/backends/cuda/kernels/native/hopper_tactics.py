@@ -8,13 +8,19 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from tensorkiln.backends.cuda.kernels.native.rows import Halo, halo_of, rows_of
+from tensorkiln.backends.cuda.kernels.native.wgmma import (
+    Tiling,
+    chunk_count,
+    depths_of,
+    epilogue_work,
+    has_weights,
+    rings_of,
+    widths_for,
+)
+from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.kernels.tile import extent_of, power_of_two
-from tensorkiln.backends.cuda.program.scalar import loads, walk
 from tensorkiln.backends.cuda.program.steps import Dot
-from tensorkiln.backends.cuda.program.storage import round_up
 from tensorkiln.backends.cuda.targets import Target
 
 _RESERVED = 1536  # to align the rings, and for their barriers
@@ -22,24 +28,12 @@ KEPT_BYTES = 20  # for the scales and biases of one column
 
 
 @dataclass(frozen=True)
-class Tactic:
-    """`groups` warpgroups each multiply `slabs` × 64 rows by `n` columns, `width` bytes of depth at a time.
+class Tactic(Tiling):
+    """With `resident`, a block keeps its columns' weights. A block of one group shares its processor."""
 
-    With `resident`, a block keeps all the weights of its columns. A block of one group shares its processor.
-    """
-
-    groups: int
-    slabs: int
-    n: int
-    width: int
-    halo: bool
     resident: bool
     left_slots: int = 0
     right_slots: int = 0
-
-    @property
-    def m(self) -> int:
-        return self.groups * self.slabs * 64
 
     @property
     def blocks(self) -> int:
@@ -50,45 +44,13 @@ class Tactic:
         return f"hopper {self.m}x{self.n}x{self.width} g{self.groups} s{self.left_slots}{kinds}"
 
 
-@dataclass(frozen=True)
-class Rings:
-    """The sizes of one slot of each ring, and how many right slots go with one left slot."""
-
-    left_rows: int
-    left_bytes: int
-    right_bytes: int
-    taps: int
-
-
-def rings_of(tactic: Tactic, halo: Halo | None) -> Rings:
-    taps, reach = (halo.taps, halo.reach) if halo is not None and tactic.halo else (1, 0)
-    rows = round_up(tactic.m + reach + (tactic.width == 16), 2048 // tactic.width)
-    taps = math.ceil(taps / 2) if tactic.width == 16 else taps
-    return Rings(rows, rows * tactic.width, round_up(tactic.n * max(tactic.width, 32), 1024), taps)
-
-
 def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     columns, halo, costs = extent_of(step.columns).usual, halo_of(step), {}
     estimate = _Estimate(step, halo, target, dims)
     for tactic in _shapes(step, halo, columns):
         if (fitted := _with_slots(step, tactic, halo, target, estimate.tiles(tactic))) is not None:
             costs[fitted] = estimate.cycles(fitted)
-    seen: dict[tuple[int, ...], int] = {}
-    for tactic in sorted(costs, key=costs.__getitem__):
-        shape = (tactic.m, tactic.n, tactic.groups, tactic.halo)
-        seen[shape] = seen.get(shape, -1) + 1
-        costs[tactic] *= 1 + 0.2 * seen[shape]
-    return sorted(costs, key=costs.__getitem__)
-
-
-def _depths(step: Dot, halo: bool) -> list[int]:
-    """The bytes of depth that each product takes in chunks."""
-    itemsize = np.dtype(step.main.left.dtype).itemsize
-    return [extent_of(each.depth[2 * halo :]).usual * itemsize for each in step.products]
-
-
-def _chunks(depths: list[int], tactic: Tactic) -> int:
-    return sum(math.ceil(depth / tactic.width) for depth in depths)
+    return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.groups, tactic.halo), 0.2)
 
 
 def _shapes(step: Dot, halo: Halo | None, columns: int) -> Iterator[Tactic]:
@@ -96,15 +58,9 @@ def _shapes(step: Dot, halo: Halo | None, columns: int) -> Iterator[Tactic]:
     for groups, slabs, n, slides in itertools.product((1, 2, 3), (1, 2, 4), sizes, {False, halo is not None}):
         # The assembler wants one instruction's sums to fit in an even share of the registers.
         if len(step.products) * slabs * n <= (128 if groups == 3 else 256) and (n < 256 or groups == 2):
-            for width in _widths(min(_depths(step, slides)), slides):
+            for width in widths_for(min(depths_of(step, slides)), slides):
                 yield Tactic(groups, slabs, n, width, slides, resident=False)
                 yield Tactic(groups, slabs, n, width, slides, resident=True)
-
-
-def _widths(depth: int, halo: bool) -> list[int]:
-    if depth <= 64:
-        return [max(power_of_two(depth), 16 if halo else 32)]
-    return [128, 64, 32] if halo and depth % 64 == 32 else [128, 64]
 
 
 def _with_slots(step: Dot, tactic: Tactic, halo: Halo | None, target: Target, tiles: int) -> Tactic | None:
@@ -113,11 +69,10 @@ def _with_slots(step: Dot, tactic: Tactic, halo: Halo | None, target: Target, ti
         rings_of(tactic, halo),
         (target.shared_bytes + 1024) // tactic.blocks - 1024 - reserved_bytes(tactic),
     )
-    chunks = _chunks(_depths(step, tactic.halo), tactic)
+    chunks = chunk_count(depths_of(step, tactic.halo), tactic)
     if tactic.resident:
-        fixed = all(load.stored.role == "constant" for load in loads(*(each.right for each in step.products)))
         if (
-            not fixed
+            not has_weights(step)
             or extent_of(step.batch) != 1
             or extent_of(step.columns).usual > tactic.n * target.processors
         ):
@@ -151,13 +106,10 @@ class _Estimate:
         self._rows = {
             slides: rows_of(step, halo if slides else None).count.evaluate(dims) for slides in (False, True)
         }
-        self._depth = {slides: _depths(step, slides and halo is not None) for slides in (False, True)}
+        self._depth = {slides: depths_of(step, slides and halo is not None) for slides in (False, True)}
         self._batch, self._columns = extent_of(step.batch).evaluate(dims), extent_of(step.columns).usual
         self._window = extent_of(step.main.depth[:-1]).usual > 1
-        values = walk(*(store.value for store in step.stores))
-        self._work = sum(
-            4 if value.op in ("sigmoid", "mish") else value.op not in ("load", "literal") for value in values
-        )
+        self._work = epilogue_work(step)
 
     def tiles(self, tactic: Tactic) -> int:
         return (
@@ -166,7 +118,7 @@ class _Estimate:
 
     def cycles(self, tactic: Tactic) -> float:
         rings = rings_of(tactic, self._halo)
-        chunks = _chunks(self._depth[tactic.halo], tactic)
+        chunks = chunk_count(self._depth[tactic.halo], tactic)
         passes, depth = chunks * rings.taps, chunks * rings.taps * max(tactic.width, 32)
         products = tactic.m / 64 * depth / 32 * max(tactic.n / 2, 16 + tactic.n / 4) + passes * 30
         left, right = chunks * rings.left_rows * tactic.width, depth * tactic.n

@@ -13,7 +13,7 @@ from tensorkiln.backends.cuda.program.index import Expr
 
 @dataclass(frozen=True)
 class Unit:
-    """`resident` is how many blocks should fit on one processor."""
+    """`resident` is how many blocks should fit on one processor, and `cluster` how many run together."""
 
     header: str
     dtype: str
@@ -22,6 +22,7 @@ class Unit:
     warps: int
     resident: int
     shared_bytes: int
+    cluster: int = 1
 
     def candidate(self, arguments: Arguments, blocks: Expr, tactic: str, arch: int) -> Candidate:
         name, declarations = f"{self.header}_{self.dtype}", arguments.declarations
@@ -38,6 +39,7 @@ class Unit:
             *self.members,
             "};",
             f'extern "C" __global__ void __launch_bounds__({32 * self.warps}, {self.resident})',
+            *[f"__cluster_dims__({self.cluster})"] * (self.cluster > 1),
             f"{name}({', '.join(declarations)}) {{",
             *["  wait_for_inputs();"] * bool(arguments.counts),
             f"  Step step{{{', '.join(values)}}};",

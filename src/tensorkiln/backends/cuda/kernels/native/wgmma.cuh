@@ -1,0 +1,95 @@
+// What the two main loops for sm_90a share: copies into shared memory, barriers, and warpgroup products.
+//
+// With a halo, the left operand is a run of pixels with their neighbours, and each tap of the window reads it
+// from another first row. That works because the hardware swizzles addresses, not offsets in a tile.
+#pragma once
+#include "common.cuh"
+
+INLINE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+INLINE void start_barrier(uint32 barrier, uint32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void wait(uint32 barrier, uint32 parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+               "@!done bra again; }" :: "r"(barrier), "r"(parity) : "memory");
+}
+
+INLINE void arrive(uint32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+
+// Arrives once this thread's copies have landed.
+INLINE void publish(uint32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
+}
+
+// Padding is copied too: a plain store would need a fence, which waits for every read in flight.
+template <uint32 WORD> __device__ uint4 padding = {WORD, WORD, WORD, WORD};
+
+template <int PADDING> INLINE void pad(uint32 to) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" :: "r"(to), "l"(&padding<(PADDING & 255) * 0x01010101u>));
+}
+
+template <int PADDING> INLINE void copy(uint32 to, Piece from) {
+  if constexpr (PADDING == 0) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(to), "l"(from.address), "r"(from.inside ? 16 : 0));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;"
+                 "@!p cp.async.ca.shared.global [%0], [%3], 16; }"
+                 :: "r"(to), "l"(from.address), "r"(int(from.inside)), "l"(&padding<(PADDING & 255) * 0x01010101u>));
+  }
+}
+
+// Rows of WIDTH bytes. The 128 copying threads fill 2048 bytes in one pass.
+template <int WIDTH> struct Rows {
+  static constexpr int LANES = WIDTH / 16, PER_PASS = 128 / LANES;
+  static constexpr uint64 MODE = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : WIDTH == 32 ? 3 : 0;
+
+  static INLINE uint32 place(int thread) { return (thread ^ (thread >> 3 & (LANES - 1))) * 16; }
+
+  // `second` is the distance to the second 16 bytes of a product, for rows that hold only the first.
+  static INLINE uint64 descriptor(uint32 sixteenths, int second = 16) {
+    return MODE << 62 | uint64(WIDTH / 2) << 32 | (sixteenths + (second / 16 << 16));
+  }
+};
+
+struct Tile {
+  int batch, m, n;
+};
+
+template <class S> INLINE Tile tile_at(const S& step, int number) {
+  int row = quotient<S::COLUMN_TILES>(number), batch = S::BATCHED ? quotient(row, step.row_tiles()) : 0;
+  row -= batch * step.row_tiles();
+  return {batch, (step.backwards() ? step.row_tiles() - 1 - row : row) * S::M, modulus<S::COLUMN_TILES>(number) * S::N};
+}
+
+template <class S> using Sums = typename S::Sum[S::SLABS][S::N / 2];
+
+// `left` and `right` are addresses in units of 16 bytes. Unless `later`, the first tap starts the sums anew.
+template <class S> INLINE void multiply_tap(Sums<S>& sums, uint32 left, uint32 right, int tap, bool later) {
+  UNROLL for (int k = 0; k < S::RIGHT_WIDTH; k += 32)
+    UNROLL for (int slab = 0; slab < S::SLABS; ++slab) {
+      uint32 first = left + ((slab * 64 + S::shift(tap)) * S::LEFT_WIDTH + k) / 16;
+      S::multiply(sums[slab], Rows<S::LEFT_WIDTH>::descriptor(first, S::gap(tap)),
+                  Rows<S::RIGHT_WIDTH>::descriptor(right + k / 16), later || tap || k);
+    }
+}
+
+// Keeps the compiler from reading a sum before the wait.
+INLINE void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+INLINE void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+
+template <class Sum, int SLABS, int COUNT> INLINE void wait_for_sums(Sum (&sums)[SLABS][COUNT]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  UNROLL for (int slab = 0; slab < SLABS; ++slab)
+    UNROLL for (int i = 0; i < COUNT; ++i) pin(sums[slab][i]);
+}
+
+// Those of a thread's row `i` and its run `j` of columns, for one product after the other.
+template <class S> INLINE void sums_of_run(typename S::Sum* to, const Sums<S>* sums, int i, int j) {
+  UNROLL for (int e = 0; e < S::PRODUCTS * S::V; ++e)
+    to[e] = sums[e / S::V][i / 2][(j * S::V + e % S::V) / 2 * 4 + i % 2 * 2 + e % 2];
+}

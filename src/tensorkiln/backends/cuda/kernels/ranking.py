@@ -1,0 +1,19 @@
+"""Orders tactics by their estimated costs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def ranked(costs: Mapping[T, float], shape: Callable[[T], Hashable], penalty: float) -> list[T]:
+    """An estimate is rough, so many shapes of tile come ahead of many variants of one."""
+    seen: Counter[Hashable] = Counter()
+    spread = {}
+    for tactic in sorted(costs, key=costs.__getitem__):
+        spread[tactic] = costs[tactic] * (1 + penalty * seen[shape(tactic)])
+        seen[shape(tactic)] += 1
+    return sorted(costs, key=spread.__getitem__)
