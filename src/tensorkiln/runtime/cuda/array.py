@@ -23,7 +23,17 @@ class DeviceArray:
     wait for it. `array.numpy()` waits, and copies it to the host.
     """
 
-    __slots__ = ("__weakref__", "_device", "_owner", "_ready", "_stream", "address", "dtype", "shape")
+    __slots__ = (
+        "__weakref__",
+        "_device",
+        "_followed",
+        "_owner",
+        "_ready",
+        "_stream",
+        "address",
+        "dtype",
+        "shape",
+    )
 
     def __init__(
         self,
@@ -43,6 +53,7 @@ class DeviceArray:
         self._owner = owner
         self._stream = stream
         self._ready = ready
+        self._followed = False  # whether `stream` must wait for work on the array in any other
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
@@ -129,3 +140,8 @@ class DeviceArray:
             with Event(self._device) as event:
                 event.record(self._stream)
                 event.hold_back(stream)
+
+    def _give_back(self, stream: int, done: Event) -> None:
+        """Ends a use in `stream`, which lasts until `done`. Needs the device's context to be current."""
+        if self._followed and self._stream is not None and self._stream != stream:
+            done.hold_back(self._stream)

@@ -177,6 +177,9 @@ class Call:
                 block.streams.clear()
         elif self._ready is None and not self._capturing:
             self._ready = self._program.fence(self.stream, self._borrowed)
+        if self.lane is None and self._ready is not None:
+            for borrowed in self._borrowed:
+                borrowed._give_back(self.stream, self._ready)
         return {
             name: self._hand_over(name, value) if isinstance(value, DeviceArray) else value
             for name, value in results.items()

@@ -96,7 +96,9 @@ def _from_interface(obj: Any, interface: dict[str, Any], writable: bool) -> Devi
     if writable and read_only:
         raise _read_only()
     stream = interface.get("stream")
-    return from_pointer(int(address), shape, dtype, obj, None if stream is None else stream_handle(stream))
+    array = from_pointer(int(address), shape, dtype, obj, None if stream is None else stream_handle(stream))
+    array._followed = True  # the interface lets its owner go on using the array in that stream
+    return array
 
 
 def _from_dlpack(obj: Any, index: int, stream: Any, writable: bool) -> DeviceArray:

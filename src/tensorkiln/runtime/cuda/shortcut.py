@@ -58,6 +58,8 @@ class Shortcut:
             ports.append(block.address)
         try:
             ready = program.launch(instance, ports, stream, arrays)
+            for array in arrays:
+                array._give_back(stream, ready)
         except BaseException:
             cu.cuStreamSynchronize(stream)  # nothing else keeps alive what was queued
             raise

@@ -1,0 +1,58 @@
+"""What DLPack, __cuda_array_interface__ and the driver ask of the GPU runtime, against the stand-in driver."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from tensorkiln.runtime.cuda import Buffer, CudaExecutor, as_device_array, find_device
+from tensorkiln.runtime.cuda.streams import Stream
+from tests.support import toy_plan
+from tests.support.fake_driver import FakeDriver, view
+from tests.support.toy_plan import diamond_plan, expected, rows
+
+assert_equal = np.testing.assert_array_equal
+
+
+@pytest.fixture
+def driver():
+    with FakeDriver(toy_plan.load_kernel) as fake:
+        yield fake
+    assert not fake.leaks()
+
+
+@pytest.fixture
+def executor(driver):
+    executor = CudaExecutor(*diamond_plan(), find_device(0))
+    yield executor
+    executor.close()
+
+
+@pytest.fixture
+def streams(driver):
+    with Stream(find_device(0)) as first, Stream(find_device(0)) as second:
+        yield int(first.handle), int(second.handle)
+
+
+class Foreign:
+    def __init__(self, array, stream=None):
+        self.buffer = Buffer.holding(find_device(0), array)
+        self.host = view(self.buffer.address, array.shape, array.dtype)
+        described = {"version": 3, "shape": array.shape, "typestr": array.dtype.str, "stream": stream}
+        self.__cuda_array_interface__ = described | {"data": (self.buffer.address, False)}
+
+
+@pytest.mark.parametrize("convert", [as_device_array, lambda x: x], ids=["shortcut", "call"])
+def test_the_stream_that_an_input_names_may_overwrite_it_after_the_call(driver, executor, streams, convert):
+    x = Foreign(rows(3), streams[0])
+    y = executor.run({"x": convert(x)}, stream=streams[1])["y"]
+    driver.enqueue(streams[0], lambda: x.host.fill(0))
+    driver.cuStreamSynchronize(streams[0])
+    assert_equal(y.numpy(), expected(rows(3)))
+
+
+def test_the_stream_that_an_output_names_sees_the_result(driver, executor, streams):
+    y = Foreign(np.zeros_like(rows(3)), streams[0])
+    executor.run({"x": Foreign(rows(3))}, out={"y": y}, stream=streams[1])
+    driver.cuStreamSynchronize(streams[0])
+    assert_equal(y.host, expected(rows(3)))
