@@ -56,3 +56,20 @@ def test_the_stream_that_an_output_names_sees_the_result(driver, executor, strea
     executor.run({"x": Foreign(rows(3))}, out={"y": y}, stream=streams[1])
     driver.cuStreamSynchronize(streams[0])
     assert_equal(y.host, expected(rows(3)))
+
+
+def test_a_result_given_as_out_waits_for_its_new_content(executor, streams):
+    y = executor.run({"x": Foreign(rows(3))}, stream=streams[0])["y"]
+    executor.run({"x": Foreign(rows(3, 1))}, out={"y": y}, stream=streams[1])
+    assert_equal(y.numpy(), expected(rows(3, 1)))
+
+
+def test_a_result_that_went_through_out_is_not_reused_while_another_stream_may_read_it(executor, streams):
+    x = Foreign(rows(3))
+    y = executor.run({"x": x}, stream=streams[0])["y"]
+    for _ in range(1100):
+        y = executor.run({"x": x}, out={"y": y}, stream=streams[0])["y"]
+    address = y.address
+    y.__dlpack__(stream=streams[1])
+    block = y._owner._owner
+    assert block.address == address and streams[1] in block.streams

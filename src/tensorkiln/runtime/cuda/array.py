@@ -130,6 +130,15 @@ class DeviceArray:
     def _note_user(self, stream: int) -> None:
         if isinstance(self._owner, Block):
             self._owner.streams.add(stream)
+        elif isinstance(self._owner, DeviceArray):
+            self._owner._note_user(stream)
+
+    def _rewrite(self, stream: int, ready: Event) -> None:
+        """Notes that an earlier result was given as `out`, and is now complete only at `ready`."""
+        if isinstance(self._owner, Block) or self._ready is not None:
+            self._stream, self._ready = stream, ready
+        if isinstance(self._owner, DeviceArray):
+            self._owner._rewrite(stream, ready)
 
     def _hold_back(self, stream: int) -> None:
         """Makes later work in `stream` wait for the content. Needs the device's context to be current."""

@@ -255,7 +255,11 @@ class Call:
     def _hand_over(self, name: str, array: DeviceArray) -> DeviceArray:
         """Marks an output with the point at which it is complete. Its block, if it has one, goes with it."""
         if name in self._out:
-            array = DeviceArray(array._device, array.address, array.shape, array.dtype, array)
+            if self.lane is None and self._ready is not None:
+                array._rewrite(self.stream, self._ready)
+            # A loop may give each result as the next `out`, which must not make a chain of owners.
+            owner = array._owner if isinstance(array._owner, DeviceArray) else array
+            array = DeviceArray(array._device, array.address, array.shape, array.dtype, owner)
         elif not self._capturing:
             weakref.finalize(array, self._program.pool.give, self._blocks.pop(name)).atexit = False
         if self.lane is None:
