@@ -5,7 +5,7 @@ import pytest
 
 pytest.importorskip("cuda.bindings")
 
-from tensorkiln.runtime.cuda import Buffer, CudaExecutor, as_device_array, find_device
+from tensorkiln.runtime.cuda import Buffer, CudaExecutor, as_device_array, dlpack, find_device
 from tensorkiln.runtime.cuda.streams import Stream
 from tests.support import toy_plan
 from tests.support.fake_driver import FakeDriver, view
@@ -73,3 +73,28 @@ def test_a_result_that_went_through_out_is_not_reused_while_another_stream_may_r
     y.__dlpack__(stream=streams[1])
     block = y._owner._owner
     assert block.address == address and streams[1] in block.streams
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="NumPy makes no capsule with flags")
+@pytest.mark.parametrize(
+    ("options", "device", "flags"),
+    [
+        ({}, dlpack.CUDA, 0),
+        ({"copy": True}, dlpack.CUDA, 2),
+        ({"copy": True, "stream": -1}, dlpack.CUDA, 2),
+        ({"dl_device": (dlpack.CPU, 0)}, dlpack.CPU, 2),
+    ],
+)
+def test_a_capsule_is_a_copy_when_asked_and_says_so(driver, executor, streams, options, device, flags):
+    y = executor.run({"x": Foreign(rows(3))}, stream=streams[0])["y"]
+    capsule = y.__dlpack__(max_version=(1, 0), **options)
+    driver.cuStreamSynchronize(0)
+    tensor, found = dlpack._open(capsule)
+    assert (tensor.device_type, found, tensor.data != y.address) == (device, flags, bool(flags))
+    assert_equal(view(tensor.data, y.shape, y.dtype), expected(rows(3)))
+
+
+def test_a_numpy_without_versioned_capsules_still_exports_to_the_host(executor, monkeypatch):
+    y = executor.run({"x": Foreign(rows(3))})["y"]
+    monkeypatch.setattr(np, "__version__", "2.0.2")
+    assert dlpack._capsule_name(y.__dlpack__(max_version=(1, 0), dl_device=(dlpack.CPU, 0))) == b"dltensor"

@@ -12,7 +12,7 @@ from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda import dlpack
 from tensorkiln.runtime.cuda.device import Device
 from tensorkiln.runtime.cuda.driver import check, cu
-from tensorkiln.runtime.cuda.memory import UNKNOWN_STREAM, Block
+from tensorkiln.runtime.cuda.memory import UNKNOWN_STREAM, Block, Buffer
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, LEGACY_STREAM, Event, stream_handle
 
 
@@ -111,17 +111,32 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        versioned = max_version is not None and max_version[0] >= 1
         if dl_device is not None and dl_device[0] == dlpack.CPU and copy is not False:
-            return self.numpy().__dlpack__(max_version=max_version)
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            return dlpack.wrap(self.numpy(), versioned, copied=True)
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"The array can only be shared where it is, on {self.device}.")
-        if stream == UNKNOWN_STREAM:
+        array = self
+        if copy:
+            array = self._copy(
+                stream_handle(stream if stream and stream != UNKNOWN_STREAM else DEFAULT_STREAM)
+            )
+        elif stream == UNKNOWN_STREAM:
             self._note_user(UNKNOWN_STREAM)
         else:
             with self._device:
                 self._hold_back(stream_handle(stream or DEFAULT_STREAM))
-        versioned = max_version is not None and max_version[0] >= 1
-        return dlpack.export(self, self._interface(), self._device.index, versioned)
+        return dlpack.export(array, array._interface(), self._device.index, versioned, bool(copy))
+
+    def _copy(self, stream: int) -> DeviceArray:
+        """Waits for the copy, since nothing would keep this array alive until it had been read."""
+        buffer = Buffer(self._device, self.nbytes, "a copy of an array")
+        if self.nbytes:
+            with self._device:
+                self._hold_back(stream)
+                check(cu.cuMemcpyDtoDAsync, buffer.address, self.address, self.nbytes, stream)
+                check(cu.cuStreamSynchronize, stream)
+        return DeviceArray(self._device, buffer.address, self.shape, self.dtype, buffer)
 
     def _interface(self) -> dict[str, Any]:
         data = (self.address if self.size else 0, False)

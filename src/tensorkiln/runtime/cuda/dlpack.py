@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.engine.errors import InputError
+from tensorkiln.engine.weights import Array
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _VERSIONED = b"dltensor_versioned"
+_READ_ONLY, _IS_COPIED = 1, 2
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -83,11 +85,21 @@ def describe(capsule: object) -> Described:
         shape=tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (),
         strides=tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
         dtype=dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}",
-        read_only=bool(flags & 1),
+        read_only=bool(flags & _READ_ONLY),
     )
 
 
-def export(owner: object, interface: dict[str, Any], device: int, versioned: bool) -> object:
+def wrap(array: Array, versioned: bool, copied: bool) -> object:
+    """NumPy's capsule for `array`. `copied` tells the consumer that nothing else uses the memory."""
+    if not versioned or np.lib.NumpyVersion(np.__version__) < "2.1.0":
+        return array.__dlpack__()
+    capsule = array.__dlpack__(max_version=(1, 0))
+    if copied:
+        _Versioned.from_address(_capsule_pointer(capsule, _VERSIONED)).flags |= _IS_COPIED
+    return capsule
+
+
+def export(owner: object, interface: dict[str, Any], device: int, versioned: bool, copied: bool) -> object:
     """A capsule for the device memory that `interface` describes, which keeps `owner` alive.
 
     NumPy makes the capsule, from an array that is never read, and only the device is then corrected. Its
@@ -97,8 +109,7 @@ def export(owner: object, interface: dict[str, Any], device: int, versioned: boo
     described = {"version": 3, "shape": interface["shape"], "typestr": interface["typestr"]}
     holder = types.SimpleNamespace(owner=owner, __array_interface__=described | {"data": (address, False)})
     view = np.asarray(holder)
-    versioned = versioned and np.lib.NumpyVersion(np.__version__) >= "2.1.0"
-    capsule = view.__dlpack__(max_version=(1, 0)) if versioned else view.__dlpack__()
+    capsule = wrap(view, versioned, copied)
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = CUDA, device
     if not view.size:
