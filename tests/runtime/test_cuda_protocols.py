@@ -6,6 +6,7 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 from tensorkiln.runtime.cuda import Buffer, CudaExecutor, as_device_array, dlpack, find_device
+from tensorkiln.runtime.cuda.driver import cu, failure
 from tensorkiln.runtime.cuda.streams import Stream
 from tests.support import toy_plan
 from tests.support.fake_driver import FakeDriver, view
@@ -98,3 +99,8 @@ def test_a_numpy_without_versioned_capsules_still_exports_to_the_host(executor, 
     y = executor.run({"x": Foreign(rows(3))})["y"]
     monkeypatch.setattr(np, "__version__", "2.0.2")
     assert dlpack._capsule_name(y.__dlpack__(max_version=(1, 0), dl_device=(dlpack.CPU, 0))) == b"dltensor"
+
+
+@pytest.mark.parametrize("code", [226, 700, 702, 714, 715, 716, 717, 718, 719, 721])
+def test_a_fault_that_ends_cuda_for_the_process_says_so(code):
+    assert "cannot be used again" in failure("cuStreamSynchronize", cu.CUresult(code)).hint
