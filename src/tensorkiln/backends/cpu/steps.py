@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from tensorkiln.backends.pieces import piece_of
 from tensorkiln.engine.codec import plain
 from tensorkiln.engine.cpu_plan import OperatorCall
 from tensorkiln.engine.errors import ModelError
@@ -48,22 +49,13 @@ def _piece(model: ir.Model, nodes: list[ir.Node], passed: list[ir.Value]) -> ir.
         for value in node.outputs
         if value.is_graph_output() or any(reader not in inside for reader in value.consumers())
     ]
-    inputs = [value for value in outer if not value.is_initializer()]
-    for value in inputs:
-        if value.type is None:
+    for value in outer:
+        if value.type is None and not value.is_initializer():
             raise ModelError(
                 f"The type of tensor {value.name!r}, beside one of your own operators, is unknown.",
                 hint="Declare it in the model's value_info.",
             )
-    view = ir.GraphView(
-        inputs,
-        [*passed, *outputs],
-        nodes=nodes,
-        initializers=[value for value in outer if value.is_initializer()],
-        opset_imports=model.opset_imports,
-        name=model.graph.name,
-    )
-    return ir.Model(view.clone(), ir_version=model.ir_version)
+    return piece_of(model, nodes, outer, [*passed, *outputs])
 
 
 def _call(node: ir.Node, store: TensorStore) -> OperatorCall:

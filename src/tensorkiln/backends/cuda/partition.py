@@ -11,6 +11,7 @@ from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsettledError, UnsupportedError
 from tensorkiln.backends.cuda.lowering.walker import Walker, is_constant, reads, with_branches
 from tensorkiln.backends.cuda.program.steps import Program
+from tensorkiln.backends.pieces import piece_of
 from tensorkiln.graph import WEIGHTED
 
 _TAIL = "it follows a layer on the CPU, and too little work is left to go back to the GPU"
@@ -117,12 +118,4 @@ def extract(model: ir.Model, nodes: Iterable[ir.Node], passed: Iterable[ir.Value
     outputs = [
         value for node in ordered if not is_constant(node) for value in node.outputs if value in wanted
     ]
-    view = ir.GraphView(
-        [value for value in outer if not value.is_initializer()],
-        [*passed, *outputs],
-        nodes=ordered,
-        initializers=[value for value in outer if value.is_initializer()],
-        opset_imports=model.opset_imports,
-        name=model.graph.name,
-    )
-    return ir.Model(view.clone(), ir_version=model.ir_version)
+    return piece_of(model, ordered, outer, [*passed, *outputs])
