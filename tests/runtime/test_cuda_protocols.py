@@ -1,4 +1,4 @@
-"""What DLPack, __cuda_array_interface__ and the driver ask of the GPU runtime, against the stand-in driver."""
+"""What DLPack, __cuda_array_interface__ and the driver ask of the GPU runtime."""
 
 import numpy as np
 import pytest
