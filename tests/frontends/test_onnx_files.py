@@ -115,6 +115,14 @@ def test_external_data_cannot_leave_the_models_folder(with_data, tmp_path, locat
         tk.build(with_data)
 
 
+def test_external_data_that_is_shorter_than_its_tensor_is_refused(with_data):
+    model = onnx.load(with_data, load_external_data=False)
+    next(entry for entry in model.graph.initializer[0].external_data if entry.key == "length").value = "4"
+    with_data.write_bytes(model.SerializeToString())
+    with pytest.raises(tk.ModelError, match="has only 4 in"):
+        read_model(with_data)
+
+
 def test_a_hub_address_fetches_the_model_and_its_data(with_data, monkeypatch):
     asked = []
 

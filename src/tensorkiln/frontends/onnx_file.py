@@ -176,6 +176,11 @@ def _loaded(tensor: ir.TensorProtocol, origin: Origin | None) -> ir.TensorProtoc
             f"but tensor {tensor.name!r} ends at byte {offset + tensor.nbytes}.",
             hint="The file is incomplete, or belongs to another model. " + _AGAIN,
         )
+    if tensor.length and tensor.length < tensor.nbytes:
+        raise ModelError(
+            f"Tensor {tensor.name!r} takes {tensor.nbytes} bytes, but has only {tensor.length} in {path}.",
+            hint=_AGAIN,
+        )
     require_host_memory(3 * tensor.nbytes, f"Reading tensor {tensor.name!r}")
     try:
         with path.open("rb") as file:
