@@ -60,6 +60,7 @@ def test_casts(gpu):
         "split": lambda b, x: list(b.node("Split", [x, [2, 3]], {"axis": 1}, outputs=2).outputs),
         "concat": lambda b, x: b("Concat", x, b("Relu", x), noise(2, 5, 1, 9), axis=2),
         "pad": lambda b, x: b("Pad", x, [0, 1, -2, 3, 0, 0, 1, -1], 1.5),
+        "pad with the least": lambda b, x: b("Pad", x, [0, 0, 2, 2] * 2, b("ReduceMin", x, keepdims=0)),
         "reflect": lambda b, x: b("Pad", x, [0, 0, 2, 3, 0, 0, 6, 1], mode="reflect"),
         "edge": lambda b, x: b("Pad", x, [0, 0, 2, 3, 0, 0, 6, 1], mode="edge"),
         "wrap": lambda b, x: b("Pad", x, [0, 0, 2, 3, 0, 0, 6, 1], mode="wrap"),
@@ -81,6 +82,10 @@ def test_movement(gpu, function):
         ("MaxPool", {"kernel_shape": [5, 5], "pads": [2, 2, 2, 2]}),
         ("AveragePool", {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 1, 1], "ceil_mode": 1}),
         ("AveragePool", {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1], "count_include_pad": 1}),
+        (
+            "AveragePool",
+            {"kernel_shape": [3, 3], "auto_pad": "SAME_UPPER", "ceil_mode": 1, "count_include_pad": 1},
+        ),
         ("AveragePool", {"kernel_shape": [7, 8], "strides": [7, 8]}),
         ("LpPool", {"kernel_shape": [2, 2], "p": 3}),
         ("GlobalAveragePool", {}),

@@ -102,7 +102,7 @@ def average_pool(node: Node) -> Tensor:
     def count(slide: Slide, size: Expr, after: int, at: Expr) -> Expr:
         low, high = expr(0), size
         if node.get("count_include_pad", 0):
-            if not node.get("ceil_mode", 0):
+            if not node.get("ceil_mode", 0) or node.get("auto_pad", "").startswith("SAME"):
                 return expr(slide.taps)
             low, high = -slide.before, size + after
         first, end = (
