@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from tensorkiln.engine.errors import ModelError
+from tensorkiln.graph.infer import find_schema
 from tensorkiln.runtime.operators import find_operator
 
 _MOST_NODES = 1_000_000
@@ -20,6 +21,7 @@ def inline_functions(model: ir.Model) -> None:
     if not model.functions:
         return
     _require_bounded(model)
+    _share_opsets(model)
     try:
         InlinePass()(model)
     except (ValueError, AssertionError, IndexError, RuntimeError) as error:
@@ -27,6 +29,21 @@ def inline_functions(model: ir.Model) -> None:
             f"The model's functions cannot be inlined: {error}", hint="Export the model again."
         ) from error
     model.functions.clear()
+
+
+def _share_opsets(model: ir.Model) -> None:
+    """A function may import another version than the model, if each of its operators is the same in both."""
+    for function in model.functions.values():
+        nodes = [node for node in function.all_nodes() if node.op_identifier() not in model.functions]
+        for domain, own in list(function.opset_imports.items()):
+            shared = model.opset_imports.setdefault(domain, own)
+            if all(_is_same(node, own, shared) for node in nodes if node.domain == domain):
+                function.opset_imports[domain] = shared
+
+
+def _is_same(node: ir.Node, *versions: int) -> bool:
+    first, second = (find_schema(node.domain, node.op_type, version) for version in versions)
+    return first is not None and second is not None and first.since_version == second.since_version
 
 
 def _require_bounded(model: ir.Model) -> None:
