@@ -1,8 +1,8 @@
 """Every build runs its engine beside the source model, and fails rather than hand over a wrong one.
 
-The source is run as it was read, before any rewrite of ours. An engine may differ from it by what its
-rounding explains: that is measured by running the portable graph, with the plain meaning of each operator,
-beside the graph that it was quantized from.
+The source is run as it was read, but for the padding of dilated pools. An engine may differ from it by what
+its rounding explains: that is measured by running the portable graph, with the plain meaning of each
+operator, beside the graph that it was quantized from.
 """
 
 from __future__ import annotations
@@ -21,6 +21,11 @@ from tensorkiln.engine.memory import require_host_memory
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.weights import Array, TensorStore
 from tensorkiln.graph import attribute, operands, subgraphs
+from tensorkiln.graph.build import Builder
+from tensorkiln.graph.query import POOLS, is_op
+from tensorkiln.graph.rules.layers import explicit_padding
+from tensorkiln.graph.sweep import replace
+from tensorkiln.graph.tidy import tidy
 from tensorkiln.runtime.cpu import CpuProgram
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.inputs import example_feeds
@@ -58,7 +63,7 @@ def check_against_source(
     try:
         feeds = samples[0] if samples else example_feeds(engine.inputs, _small_batches(engine))
         require_host_memory(engine._data.cpu.arena, "Running it at the tuned shapes")
-        reference = plain_program(source)
+        reference = plain_program(_runnable(source))
         expected = reference.run(feeds)
     except (InputError, ModelError, OutOfMemoryError) as error:
         return {"status": "skipped", "reason": f"The source model did not run on an example. {error.message}"}
@@ -96,6 +101,27 @@ def check_against_source(
         f"{found} {why}, so this may be harmless: compare them on real data.", KilnWarning, stacklevel=4
     )
     return entry | {"status": "inconclusive", "reason": f"{found} {why}."}
+
+
+def _runnable(source: ir.Model) -> ir.Model:
+    """ONNX Runtime leaves a pool's dilation out of its `auto_pad`, so there the padding is spelled out."""
+    if not any(map(_is_padded_wrongly, source.graph.all_nodes())):
+        return source
+    model = source.clone()
+    for node in list(filter(_is_padded_wrongly, model.graph.all_nodes())):
+        b = Builder(node.name or node.outputs[0].name or "", model.opset_imports, strict=False)
+        if (found := explicit_padding(node, b)) is not None:
+            replace(node, found, b.nodes)
+    tidy(model, [value.name or "" for value in source.graph.outputs])
+    return model
+
+
+def _is_padded_wrongly(node: ir.Node) -> bool:
+    return (
+        is_op(node, *POOLS)
+        and attribute(node, "auto_pad", "").startswith("SAME")
+        and max(attribute(node, "dilations", []), default=1) > 1
+    )
 
 
 def _small_batches(engine: Engine) -> dict[str, tuple[int, ...]]:

@@ -28,6 +28,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "Flatten": (movement.same_shape, movement.merge_views),
     "Gemm": (layers.plain_gemm,),
     "Identity": (debris.identity,),
+    "LpPool": (layers.explicit_padding,),
     "MatMul": (layers.matmul_to_gemm,),
     "Max": (debris.single_operand, debris.constant_to_the_right, act.bound, act.leaky_relu),
     "MaxPool": (debris.unread_outputs, layers.explicit_padding, layers.round_down, layers.fold_pad),
