@@ -47,3 +47,14 @@ def test_same_padding_counts_a_pools_dilation(pool, dilation, mode, before):
     wanted = POOLED[pool](np.stack([padded[..., :9], padded[..., dilation:]]))
     np.testing.assert_allclose(engine.run(x)["y"], wanted, 1e-5, 1e-6)
     assert engine.report["check"]["status"] == "passed"
+
+
+def test_causal_attention_gives_its_masked_scores():
+    node = 'y, "", "", s = Attention<is_causal = 1, qk_matmul_output_mode = 2>(x, x, x)'
+    engine = built(
+        '"": 23', f"g(float[1, 2, 4, 8] x) => (float[1, 2, 4, 8] y, float[1, 2, 4, 4] s) {{ {node} }}"
+    )
+    x = noise(1, 2, 4, 8)
+    wanted = np.where(np.tri(4, dtype=bool), x @ x.swapaxes(2, 3) / np.sqrt(8), -np.inf)
+    np.testing.assert_allclose(engine.run(x)["s"], wanted, 1e-5, 1e-6)
+    assert engine.report["check"]["status"] == "passed"

@@ -68,7 +68,9 @@ def check_against_source(
     except (InputError, ModelError, OutOfMemoryError) as error:
         return {"status": "skipped", "reason": f"The source model did not run on an example. {error.message}"}
 
-    errors = _errors(_run(engine, feeds), expected)
+    outputs = _run(engine, feeds)
+    expected = {**expected, **_masked_scores(source, outputs, expected)}
+    errors = _errors(outputs, expected)
     rounding = "fp16" if engine.precision == "fp32" and _computes_in_half(source) else engine.precision
     suspects = [name for name, error in errors.items() if error > _FLOOR[rounding]]
     if suspects:
@@ -122,6 +124,20 @@ def _is_padded_wrongly(node: ir.Node) -> bool:
         and attribute(node, "auto_pad", "").startswith("SAME")
         and max(attribute(node, "dilations", []), default=1) > 1
     )
+
+
+def _masked_scores(
+    source: ir.Model, found: Mapping[str, Any], expected: Mapping[str, Any]
+) -> dict[str, Array]:
+    """ONNX masks an Attention's scores with -inf, and ONNX Runtime with the lowest number."""
+    scores = [
+        value for value in source.graph.outputs if is_op(value.producer(), "Attention") and value.index() == 3
+    ]
+    return {
+        name: np.where((truth == np.finfo(truth.dtype).min) & (found[name] == -np.inf), found[name], truth)
+        for name in (value.name or "" for value in scores)
+        if (truth := expected[name]).dtype.kind == "f" and np.shape(found[name]) == truth.shape
+    }
 
 
 def _small_batches(engine: Engine) -> dict[str, tuple[int, ...]]:
