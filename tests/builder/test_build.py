@@ -10,6 +10,7 @@ from tensorkiln import graph, quantize
 from tensorkiln.builder import options
 from tensorkiln.engine import memory
 from tensorkiln.engine.schema import ShapeRange
+from tensorkiln.runtime.cpu import CpuProgram
 from tests.support.samples import (
     batch_of,
     classifier,
@@ -139,6 +140,30 @@ def test_a_difference_behind_a_threshold_is_only_a_warning(monkeypatch):
     with pytest.warns(tk.KilnWarning, match="threshold or a ranking"):
         engine = tk.build(model_from("(float[9] x) => (y) { a = Neg(x)  y = ArgMax(a) }"), device="cpu")
     assert engine.report["check"]["status"] == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("layer", "batches"),
+    [
+        ("y = Softmax<axis = 1>(x)", [3, 40]),
+        ("y = Softmax<axis = 0>(x)", [3, 40, 3, 40, 40]),
+        ("y = Reshape(x, shape)", [3, 40, 40]),
+    ],
+)
+def test_a_large_batch_is_checked_in_three_rows_where_they_are_independent(monkeypatch, layer, batches):
+    seen, run = [], CpuProgram.run
+    monkeypatch.setattr(
+        CpuProgram, "run", lambda self, feeds: seen.append(len(feeds["x"])) or run(self, feeds)
+    )
+    model = model_from(f"(float[40, 6] x) => (y) {{ {layer} }}", shape=np.array([40, 2, 3]))
+    assert tk.build(model, device="cpu").report["check"]["status"] == "passed"
+    assert seen == batches
+
+
+def test_a_wrong_engine_with_a_large_batch_is_refused(monkeypatch):
+    with_unsound_rewrite(monkeypatch, "Neg", "Abs")
+    with pytest.raises(tk.BuildError, match="differs from the source"):
+        tk.build(model_from("(float[40, 6] x) => (y) { y = Neg(x) }"), device="cpu")
 
 
 def test_a_source_in_half_precision_is_not_held_to_fp32():

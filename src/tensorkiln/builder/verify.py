@@ -7,9 +7,11 @@ operator, beside the graph that it was quantized from.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,7 @@ _FLOOR = {"fp32": 1e-3, "fp16": 5e-2, "int8": 1e-1}
 # One rounding of the arithmetic. Inputs are nudged by it, to see how much the model magnifies it.
 _NUDGE = {"fp32": 2**-20, "fp16": 2**-10, "int8": 2**-8}
 _MARGIN = 4
+_LARGE_BATCH = 16
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _RANDOM = frozenset(
     ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]
@@ -50,6 +53,34 @@ def plain_program(model: ir.Model) -> CpuProgram:
     return CpuProgram(lower(model, store, integers=False), store, transient=True)
 
 
+@dataclass(frozen=True)
+class _Models:
+    source: ir.Model
+    cleaned: ir.Model
+    portable: ir.Model
+    rounding: str
+    quantized: bool
+
+    def compare(
+        self,
+        outputs: Mapping[str, Any],
+        reference: CpuProgram,
+        expected: Mapping[str, Any],
+        feeds: Mapping[str, Array],
+    ) -> tuple[dict[str, float], list[str]]:
+        """The error of each output, and those whose error rounding does not explain."""
+        expected = {**expected, **_masked_scores(self.source, outputs, expected)}
+        errors, floor = _errors(outputs, expected), _FLOOR[self.rounding]
+        if not (suspects := [name for name, error in errors.items() if error > floor]):
+            return errors, []
+        explained = _errors(reference.run(_nudged(feeds, self.rounding)), expected)
+        if self.quantized:
+            # Against the cleaned graph: against the source, a wrong rewrite would pass for rounding.
+            lost = _errors(plain_program(self.portable).run(feeds), plain_program(self.cleaned).run(feeds))
+            explained = {name: max(error, lost[name]) for name, error in explained.items()}
+        return errors, [name for name in suspects if errors[name] > floor + _MARGIN * explained[name]]
+
+
 def check_against_source(
     engine: Engine,
     source: ir.Model,
@@ -60,27 +91,20 @@ def check_against_source(
     """Returns the report's entry. Without real `samples`, it makes one up."""
     if any(node.op_type in _RANDOM or _drops_at_random(node) for node in portable.graph.all_nodes()):
         return {"status": "skipped", "reason": "The model draws random numbers."}
+    rounding = "fp16" if engine.precision == "fp32" and _computes_in_half(source) else engine.precision
+    models = _Models(_runnable(source), cleaned, portable, rounding, engine.precision != "fp32")
     try:
         feeds = samples[0] if samples else example_feeds(engine.inputs, _small_batches(engine))
+        if (errors := _spot_check(engine, models, feeds)) is not None:
+            return _passed(errors, samples)
         require_host_memory(engine._data.cpu.arena, "Running it at the tuned shapes")
-        reference = plain_program(_runnable(source))
+        reference = plain_program(models.source)
         expected = reference.run(feeds)
     except (InputError, ModelError, OutOfMemoryError) as error:
         return {"status": "skipped", "reason": f"The source model did not run on an example. {error.message}"}
 
-    outputs = _run(engine, feeds)
-    expected = {**expected, **_masked_scores(source, outputs, expected)}
-    errors = _errors(outputs, expected)
-    rounding = "fp16" if engine.precision == "fp32" and _computes_in_half(source) else engine.precision
-    suspects = [name for name, error in errors.items() if error > _FLOOR[rounding]]
-    if suspects:
-        explained = _errors(reference.run(_nudged(feeds, rounding)), expected)
-        if engine.precision != "fp32":
-            # Against the cleaned graph: against the source, a wrong rewrite would pass for rounding.
-            lost = _errors(plain_program(portable).run(feeds), plain_program(cleaned).run(feeds))
-            explained = {name: max(error, lost[name]) for name, error in explained.items()}
-        suspects = [name for name in suspects if errors[name] > _FLOOR[rounding] + _MARGIN * explained[name]]
-    entry = {"status": "passed", "data": "calibration" if samples else "made up", "relative_error": errors}
+    errors, suspects = models.compare(_run(engine, feeds), reference, expected, feeds)
+    entry = _passed(errors, samples)
     if not suspects:
         return entry
 
@@ -103,6 +127,46 @@ def check_against_source(
         f"{found} {why}, so this may be harmless: compare them on real data.", KilnWarning, stacklevel=4
     )
     return entry | {"status": "inconclusive", "reason": f"{found} {why}."}
+
+
+def _passed(errors: dict[str, float], samples: Sequence[object]) -> dict[str, Any]:
+    return {"status": "passed", "data": "calibration" if samples else "made up", "relative_error": errors}
+
+
+def _spot_check(engine: Engine, models: _Models, feeds: Mapping[str, Array]) -> dict[str, float] | None:
+    """The errors in three rows of a large batch, if they pass. The CPU then need not compute the others.
+
+    A model that mixes the rows of its batch, or that runs at no other size, does not pass this way.
+    """
+    batches = {np.shape(array)[:1] for array in feeds.values()}
+    if len(batches) != 1 or (batch := batches.pop()) < (_LARGE_BATCH,):
+        return None
+    rows = [0, batch[0] // 2, batch[0] - 1]
+    few = {name: array[rows] for name, array in feeds.items()}
+    source, cleaned, portable = map(_of_any_batch, (models.source, models.cleaned, models.portable))
+    try:
+        expected = (reference := plain_program(source)).run(few)
+        outputs = engine.run(dict(feeds))
+        if any(not isinstance(array, np.ndarray) or array.shape[:1] != batch for array in outputs.values()):
+            return None
+        errors, suspects = dataclasses.replace(models, cleaned=cleaned, portable=portable).compare(
+            {name: array[rows] for name, array in outputs.items()}, reference, expected, few
+        )
+    except (InputError, ModelError):
+        return None
+    return None if suspects else errors
+
+
+def _of_any_batch(model: ir.Model) -> ir.Model:
+    """A copy that states no size on a first axis."""
+    model = model.clone()
+    for value in (
+        *model.graph.inputs,
+        *(value for node in model.graph.all_nodes() for value in node.outputs),
+    ):
+        if value.shape and not value.is_initializer():
+            value.shape = ir.Shape([None, *value.shape[1:]])
+    return model
 
 
 def _runnable(source: ir.Model) -> ir.Model:
