@@ -24,6 +24,7 @@ from tensorkiln.engine.progress import Progress
 
 _COMPILERS = {"triton": f"{__package__}.triton_process", "c++": f"{__package__}.nvrtc_process"}
 _KERNELS_A_WORKER = {"c++": 2, "triton": 4}  # starting one takes about as long as compiling so many
+_TRITONS = ("triton", "pytorch-triton", "triton-windows")  # the distributions that hold it
 _SECONDS = 600
 _IDLE_SECONDS = 20
 _WORKER_BYTES = 600 << 20
@@ -34,8 +35,9 @@ _ENVIRONMENT = {"TRITON_INTERPRET": None, "TRITON_DISABLE_LINE_INFO": "1", "OPEN
 def toolchain() -> str:
     """Changes whenever the same text may give other machine code."""
     helpers = importlib.resources.files("tensorkiln.backends.cuda.kernels").joinpath("device.py").read_bytes()
-    packages = importlib.metadata.packages_distributions().get("triton", [])
-    versions = sorted(map(importlib.metadata.version, packages))
+    versions = sorted(
+        each.version for name in _TRITONS for each in importlib.metadata.distributions(name=name)
+    )
     return cache.key_of(helpers, versions, native.headers(), native.compiler_version())
 
 

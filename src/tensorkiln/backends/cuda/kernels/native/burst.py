@@ -70,8 +70,8 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
 def _shapes(step: Dot, halo: Halo | None, columns: int) -> Iterator[Tactic]:
     sizes = [n for n in (8, 16, 32, 64, 128) if min(columns, 16) <= n <= max(power_of_two(columns), 8)]
     splits = (1, 2, 3, 4, 8) if len(step.products) == 1 else (1,)
-    for groups, n, slides, split in itertools.product((1, 2), sizes, {False, halo is not None}, splits):
-        depths = depths_of(step, slides)
+    kinds = depths_of(step, halo).items()
+    for groups, n, (slides, depths), split in itertools.product((1, 2), sizes, kinds, splits):
         for width in widths_for(min(depths), slides):
             tiling = Tiling(groups, 1, n, width, slides)
             chunks, rest = divmod(chunk_count(depths, tiling), split)

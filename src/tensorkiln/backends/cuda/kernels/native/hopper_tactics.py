@@ -47,36 +47,33 @@ class Tactic(Tiling):
 def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     columns, halo, costs = extent_of(step.columns).usual, halo_of(step), {}
     estimate = _Estimate(step, halo, target, dims)
-    for tactic in _shapes(step, halo, columns):
-        if (fitted := _with_slots(step, tactic, halo, target, estimate.tiles(tactic))) is not None:
+    can_stay = has_weights(step) and extent_of(step.batch) == 1
+    for tactic in _shapes(estimate.depths, columns):
+        if tactic.resident and not (can_stay and columns <= tactic.n * target.processors):
+            continue
+        if (fitted := _with_slots(tactic, halo, target, estimate)) is not None:
             costs[fitted] = estimate.cycles(fitted)
     return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.groups, tactic.halo), 0.2)
 
 
-def _shapes(step: Dot, halo: Halo | None, columns: int) -> Iterator[Tactic]:
+def _shapes(depths: Mapping[bool, list[int]], columns: int) -> Iterator[Tactic]:
     sizes = [n for n in (8, 16, 32, 64, 128, 256) if min(columns, 16) <= n <= max(power_of_two(columns), 8)]
-    for groups, slabs, n, slides in itertools.product((1, 2, 3), (1, 2, 4), sizes, {False, halo is not None}):
+    for groups, slabs, n, slides in itertools.product((1, 2, 3), (1, 2, 4), sizes, depths):
         # The assembler wants one instruction's sums to fit in an even share of the registers.
-        if len(step.products) * slabs * n <= (128 if groups == 3 else 256) and (n < 256 or groups == 2):
-            for width in widths_for(min(depths_of(step, slides)), slides):
+        if len(depths[slides]) * slabs * n <= (128 if groups == 3 else 256) and (n < 256 or groups == 2):
+            for width in widths_for(min(depths[slides]), slides):
                 yield Tactic(groups, slabs, n, width, slides, resident=False)
                 yield Tactic(groups, slabs, n, width, slides, resident=True)
 
 
-def _with_slots(step: Dot, tactic: Tactic, halo: Halo | None, target: Target, tiles: int) -> Tactic | None:
-    """Gives the rings the shared memory that `tiles` can use. The rest lets the next kernel start early."""
+def _with_slots(tactic: Tactic, halo: Halo | None, target: Target, estimate: _Estimate) -> Tactic | None:
+    """Gives the rings the shared memory that the tiles can use. The rest lets the next kernel start early."""
     rings, room = (
         rings_of(tactic, halo),
         (target.shared_bytes + 1024) // tactic.blocks - 1024 - reserved_bytes(tactic),
     )
-    chunks = chunk_count(depths_of(step, tactic.halo), tactic)
+    chunks, tiles = chunk_count(estimate.depths[tactic.halo], tactic), estimate.tiles(tactic)
     if tactic.resident:
-        if (
-            not has_weights(step)
-            or extent_of(step.batch) != 1
-            or extent_of(step.columns).usual > tactic.n * target.processors
-        ):
-            return None
         right = chunks * rings.taps
         left = min(
             (room - right * rings.right_bytes) // rings.left_bytes, 8, max(98304 // rings.left_bytes, 3)
@@ -106,7 +103,7 @@ class _Estimate:
         self._rows = {
             slides: rows_of(step, halo if slides else None).count.evaluate(dims) for slides in (False, True)
         }
-        self._depth = {slides: depths_of(step, slides and halo is not None) for slides in (False, True)}
+        self.depths = depths_of(step, halo)
         self._batch, self._columns = extent_of(step.batch).evaluate(dims), extent_of(step.columns).usual
         self._window = extent_of(step.main.depth[:-1]).usual > 1
         self._work = epilogue_work(step)
@@ -118,7 +115,7 @@ class _Estimate:
 
     def cycles(self, tactic: Tactic) -> float:
         rings = rings_of(tactic, self._halo)
-        chunks = chunk_count(self._depth[tactic.halo], tactic)
+        chunks = chunk_count(self.depths[tactic.halo], tactic)
         passes, depth = chunks * rings.taps, chunks * rings.taps * max(tactic.width, 32)
         products = tactic.m / 64 * depth / 32 * max(tactic.n / 2, 16 + tactic.n / 4) + passes * 30
         left, right = chunks * rings.left_rows * tactic.width, depth * tactic.n

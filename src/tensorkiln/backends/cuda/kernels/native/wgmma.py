@@ -49,10 +49,13 @@ def rings_of(tiling: Tiling, halo: Halo | None) -> Rings:
     return Rings(rows, rows * tiling.width, round_up(tiling.n * max(tiling.width, 32), 1024), taps)
 
 
-def depths_of(step: Dot, halo: bool) -> list[int]:
-    """The bytes of depth that each product takes in chunks."""
+def depths_of(step: Dot, halo: Halo | None) -> dict[bool, list[int]]:
+    """The bytes of depth that each product takes in chunks: without a halo and, if there is one, with it."""
     itemsize = np.dtype(step.main.left.dtype).itemsize
-    return [extent_of(each.depth[2 * halo :]).usual * itemsize for each in step.products]
+    return {
+        slides: [extent_of(each.depth[2 * slides :]).usual * itemsize for each in step.products]
+        for slides in (False, True)[: 1 + (halo is not None)]
+    }
 
 
 def chunk_count(depths: list[int], tiling: Tiling) -> int:
