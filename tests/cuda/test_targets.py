@@ -9,7 +9,11 @@ import pytest
 import triton
 
 from tensorkiln.backends.cuda import TARGETS, find_target
+from tensorkiln.backends.cuda.kernels.source import KernelText
+from tensorkiln.backends.cuda.tuning.compiler import compile_kernels
+from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.errors import OptionError
+from tensorkiln.engine.progress import silent
 from tests.support.gpu import model_of, noise, plan_for, requantized, tasks
 
 WEIGHTS = np.random.default_rng(0).integers(-127, 128, (64, 64, 3, 3), np.int8)
@@ -47,6 +51,14 @@ def test_every_family_compiles(target, tmp_path):
     if 75 <= find_target(target).arch <= 90:
         (product,) = (kernel for kernel in plan.kernels if kernel.name.endswith("_int8"))
         assert re.search(r"\bIG?MMA\b", machine_code(product, tmp_path))
+
+
+@pytest.mark.parametrize("helper", ["saturate(x.to(tl.float32))", "largest_int8(x, x + 1, x * 2)"])
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_helpers_that_pack_four_elements_take_fewer(helper, size):
+    text = f"def k(p):\n    at = p + tl.arange(0, {size})\n    x = tl.load(at)\n    tl.store(at, {helper})\n"
+    kernel = KernelText("k", text, ("*i8",), 4, 1, 90)
+    assert isinstance(compile_kernels([kernel], silent)[kernel], Kernel)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,12 @@ def wait_for_inputs():
 
 @triton.jit
 def saturate(x):
-    """Rounds to nearest even and clamps to int8, four elements at a time."""
+    """Rounds to nearest even and clamps to int8."""
+    return saturate_singly(x) if x.numel < 4 else saturate_by_fours(x)
+
+
+@triton.jit
+def saturate_by_fours(x):
     return tl.inline_asm_elementwise(
         """{ .reg .s32 a, b, c, d; .reg .b32 t;
         cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
@@ -32,7 +37,7 @@ def saturate(x):
 
 @triton.jit
 def saturate_singly(x):
-    """Takes the place of `saturate` before sm_72."""
+    """Also takes the place of `saturate` before sm_72."""
     return libdevice.rint(tl.minimum(tl.maximum(x, -128.0), 127.0)).to(tl.int8)
 
 
@@ -47,7 +52,13 @@ def int8_to_float(q):
 
 @triton.jit
 def largest_int8(a, b, c):
-    """Four at a time, from sm_90 on: the high byte of the larger of two int16 is the larger high byte."""
+    singly = tl.maximum(tl.maximum(a, b), c).to(tl.int8)
+    return singly if singly.numel < 4 else largest_by_fours(a, b, c)
+
+
+@triton.jit
+def largest_by_fours(a, b, c):
+    """From sm_90 on: the high byte of the larger of two int16 is the larger high byte."""
     return tl.inline_asm_elementwise(
         """{ .reg .b32 odd, even, x, y, z;
         max.s16x2 odd, $1, $2; max.s16x2 odd, odd, $3;
