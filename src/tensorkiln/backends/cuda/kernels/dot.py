@@ -21,7 +21,6 @@ from tensorkiln.backends.cuda.targets import Target
 Tactic: TypeAlias = triton_dot.Tactic | burst.Tactic | hopper.Tactic | turing.Tactic
 _NATIVE = {"hopper": hopper, "turing": turing}
 _WRITERS = {module.Tactic: module for module in (triton_dot, burst, hopper, turing)}
-_FEW_BURSTS = 8
 
 
 def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
@@ -36,8 +35,7 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     if small and not bursts and not (own and isinstance(own[0], hopper.Tactic) and own[0].halo):
         return _in_turn([others, own])
     kinds: list[Sequence[Tactic]] = [bursts[::3], own[::2], bursts[1::3], own[1::2], bursts[2::3], others]
-    # A burst with few tilings to choose from is at the edge of what fits on the card.
-    return _in_turn(kinds if small and len(bursts) > _FEW_BURSTS else [*kinds[1::-1], *kinds[2:]])
+    return _in_turn(kinds if small else [kinds[1], kinds[0], *kinds[2:]])
 
 
 def _in_turn(kinds: Sequence[Sequence[Tactic]]) -> list[Tactic]:

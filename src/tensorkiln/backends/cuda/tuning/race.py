@@ -25,6 +25,8 @@ from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda import find_device
 
 _SECONDS = 60
+# The microseconds that a persistent kernel takes longer after another kernel than in a chain of its own.
+_LATE_START = 0.3
 
 
 class Referee:
@@ -95,7 +97,8 @@ class Referee:
             except (DeviceError, WorkerError):
                 self._worker.close()
                 loaded = False
-        times = {tactic: round(outcomes[tactic].microseconds, 2) for tactic in majority(outcomes)}
+        late = {each.tactic: _LATE_START * (each.persistence is not None) for each, _ in entrants}
+        times = {name: round(outcomes[name].microseconds + late[name], 2) for name in majority(outcomes)}
         if times:
             cache.remember("timings", key, json.dumps(times).encode())
         return times

@@ -26,6 +26,7 @@ from tensorkiln.backends.cuda.program.steps import Dot
 from tensorkiln.backends.cuda.targets import Target
 
 _RESERVED = 1536  # to align the operands, and for the barriers
+_START = 6  # cycles for the card to start one more block
 _MOST_BLOCKS = 4  # on one processor
 _MOST_COPIES = 32  # for one thread, which holds the address of each
 
@@ -63,7 +64,7 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
         each = max(math.ceil(tiles * tactic.split / target.processors), 1)
         taken = each * (tactic.shared_bytes(halo) + 1024) / (target.shared_bytes + 1024)
         if taken <= 1 and each * tactic.groups <= _MOST_BLOCKS:
-            costs[tactic] = _cycles(tactic, halo, each, taken, work)
+            costs[tactic] = _cycles(tactic, halo, each, taken, work) + _START * tiles * tactic.split
     return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.split), 0.2)
 
 
