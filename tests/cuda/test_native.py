@@ -22,6 +22,7 @@ SLIDING = {
     "chunks": Case((3, 288, 5, 6), 72, (3, 3), pads=(1, 1, 1, 1)),
     "many taps": Case((1, 16, 6, 7), 24, (5, 7), pads=(2, 3, 2, 3)),
     "deep taps": Case((1, 144, 6, 7), 24, (5, 5), pads=(2, 2, 2, 2)),
+    "narrower than its padding": Case((2, 16, 6, 1), 17, (3, 5), pads=(1, 2, 1, 2)),
     "no padding": Case((2, 64, 6, 7), 130, (2, 3)),
     "many tiles": Case((5, 64, 13, 14), 64, (3, 3), pads=(1, 1, 1, 1)),
 }

@@ -88,7 +88,7 @@ template <class S> typename S::Sum product(const S& step, int batch, int m, int 
       for (int tap = 0; tap < S::TAPS; ++tap)
         for (int lane = 0; lane < S::RIGHT_WIDTH / 16; ++lane) {
           int shift = S::shift(tap) + (S::LEFT_WIDTH == 16) * lane * S::gap(tap) / 16;
-          if (S::M + shift > S::LEFT_ROWS) __builtin_trap();
+          if (S::M + shift > S::LEFT_ROWS || S::gap(tap) <= 0) __builtin_trap();
           Piece left = step.left(batch, m + shift, chunk, S::LEFT_WIDTH == 16 ? 0 : lane);
           sum += product<S>(left, step.right(batch, n, chunk, tap, lane));
         }

@@ -46,7 +46,8 @@ def halo_of(step: Dot) -> Halo | None:
     (down, across), (tall, wide) = sliding.dilations, (tap.extent.usual for tap in step.main.depth[:2])
     extra = (wide - 1) * across
     if width.number is not None and width.number <= _WIDEST_STRIP:
-        strip, pitch = width.number, width.number + extra - sliding.shared[1]
+        # Each tap lies after the one before, since the hardware has no negative distance between a pair.
+        strip, pitch = width.number, max(width.number - sliding.shared[1], 1) + extra
     else:
         strip = math.ceil(width.usual / math.ceil(width.usual / _STRIP)) if width.number else _STRIP
         pitch = strip + extra
