@@ -21,6 +21,7 @@ FOUND_FAULTS = {
     "classes that tie": 3625942962,
     "padding wider than an average pool": 2784,
     "padding wider than a max pool": 220129,
+    "an interpolation behind a transpose": 660783,
     "too large only at a guessed size": 4187,
 }
 # The root mean square of the error, as a share of the output's own or of 1, whichever is more.

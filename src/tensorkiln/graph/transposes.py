@@ -41,9 +41,9 @@ def cancel_transposes(graph: ir.Graph, opsets: Mapping[str, int]) -> bool:
     for start in list(position):
         order = attribute(start, "perm") if is_op(start, "Transpose") and start.graph is graph else []
         for reader in start.outputs[0].consumers() if order else ():
-            if (reader, tuple(order)) in tried or reader not in position or not _is_free(reader, len(order)):
+            if (reader, tuple(order)) in tried or reader not in position or not _is_free(reader, order):
                 continue
-            region = _region(reader, len(order), position)
+            region = _region(reader, order, position)
             tried.update((node, tuple(order)) for node in region)
             if _pays(region, order):
                 for node in sorted(region, key=position.__getitem__):
@@ -59,8 +59,9 @@ def _data(node: ir.Node) -> list[ir.Value]:
     return operands(node) if whole else operands(node)[:1]
 
 
-def _is_free(node: ir.Node, length: int) -> bool:
-    """Whether the node can work in any order of the axes."""
+def _is_free(node: ir.Node, order: Sequence[int]) -> bool:
+    """Whether the node can also work on what a transpose by `order` starts from."""
+    length = len(order)
     if node.domain != "" or node.graph is None or not node.inputs:
         return False
     if node.op_type in _REDUCTIONS:
@@ -74,14 +75,24 @@ def _is_free(node: ir.Node, length: int) -> bool:
     if node.op_type in ("Pad", "Slice"):
         return operand(node, 3) is None or constant(node.inputs[3]) is not None
     if node.op_type == "Resize":
-        return "axes" not in node.attributes and all(
-            constant(value) is not None for value in operands(node)[1:]
-        )
+        fixed = all(constant(value) is not None for value in operands(node)[1:])
+        return fixed and "axes" not in node.attributes and _resizes_pictures(node, order)
     return node.op_type in _ALONG_AXIS and rank(node.inputs[0]) == length
 
 
-def _region(start: ir.Node, length: int, position: Mapping[ir.Node, int]) -> set[ir.Node]:
-    region, pending = {start}, [start]
+def _resizes_pictures(node: ir.Node, order: Sequence[int]) -> bool:
+    """ONNX Runtime does not interpolate along the batch or the channels."""
+    scales, sizes = constant(operand(node, 2)), integers(operand(node, 3))
+    if sizes:
+        kept = [size == old for size, old in zip(sizes, dims(node.inputs[0]) or (), strict=False)]
+    else:
+        kept = [] if scales is None else (scales == 1).tolist()
+    leading = [same for same, source in zip(kept, order, strict=False) if source < 2]
+    return attribute(node, "mode", "nearest") == "nearest" or leading == [True, True]
+
+
+def _region(start: ir.Node, order: Sequence[int], position: Mapping[ir.Node, int]) -> set[ir.Node]:
+    region, pending, length = {start}, [start], len(order)
     while pending:
         node = pending.pop()
         before = [value.producer() for value in _data(node) if rank(value) == length]
@@ -96,7 +107,7 @@ def _region(start: ir.Node, length: int, position: Mapping[ir.Node, int]) -> set
                 neighbour is not None
                 and neighbour not in region
                 and neighbour in position
-                and _is_free(neighbour, length)
+                and _is_free(neighbour, order)
             ):
                 region.add(neighbour)
                 pending.append(neighbour)
