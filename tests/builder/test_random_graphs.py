@@ -22,6 +22,7 @@ FOUND_FAULTS = {
     "padding wider than an average pool": 2784,
     "padding wider than a max pool": 220129,
     "an interpolation behind a transpose": 660783,
+    "a broadcast that ONNX Runtime transposes wrongly": 3895429029,
     "too large only at a guessed size": 4187,
 }
 # The root mean square of the error, as a share of the output's own or of 1, whichever is more.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -110,6 +111,18 @@ def _usable_cores() -> int:
     return 0
 
 
+def _open(model: bytes, options: Any) -> Any:
+    """ONNX Runtime's rewrites can break a valid graph, which then runs without them."""
+    ort = onnx_runtime()
+    session = functools.partial(
+        ort.InferenceSession, model, options, ["CPUExecutionProvider"], enable_fallback=0
+    )
+    with contextlib.suppress(Exception):
+        return session(disabled_optimizers=_WRONG_REWRITES)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return session()
+
+
 class _Session:
     def __init__(
         self,
@@ -137,13 +150,7 @@ class _Session:
             ]
             if weights:
                 options.add_external_initializers(list(graph.weights), weights)
-            self._session = ort.InferenceSession(
-                graph.model,
-                options,
-                ["CPUExecutionProvider"],
-                enable_fallback=0,
-                disabled_optimizers=_WRONG_REWRITES,
-            )
+            self._session = _open(graph.model, options)
             self._inputs = [entry.name for entry in self._session.get_inputs()]
             self._outputs = [entry.name for entry in self._session.get_outputs()]
         except Exception as error:  # ONNX Runtime's errors have no common base
