@@ -4,7 +4,7 @@
 
 Networks without trained weights get seeded ones. The error is the largest, over the outputs, of
 |engine - reference| / |reference|. For a detector it is the share of the reference's detections that
-are missed.
+are missed. DETR needs timm.
 """
 
 import argparse

@@ -23,8 +23,9 @@ def speedups(cases, card):
         ratios = [case.get(precision, {}).get("speedup", float("nan")) for case in rows.values()]
         places = [row + shift for row in range(len(rows))]
         bars = axes.barh(places, ratios, 0.38, color=colour, label=precision.upper())
-        axes.bar_label(bars, fmt="{:.1f}×", padding=3, fontsize=8)
+        axes.bar_label(bars, fmt="{:.2f}×", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
+    axes.margins(x=0.08)
     axes.set_yticks(range(len(rows)), [name.replace(":", ", batch ") for name in rows])
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"Speed over the faster of PyTorch's FP16 peers, {card}")
     axes.legend(frameon=False)
