@@ -7,19 +7,10 @@ pytest.importorskip("cuda.bindings")
 
 from tensorkiln.runtime.cuda import Buffer, CudaExecutor, as_device_array, dlpack, find_device
 from tensorkiln.runtime.cuda.driver import cu, failure
-from tensorkiln.runtime.cuda.streams import Stream
-from tests.support import toy_plan
-from tests.support.fake_driver import FakeDriver, view
+from tests.support.fake_driver import view
 from tests.support.toy_plan import diamond_plan, expected, rows
 
 assert_equal = np.testing.assert_array_equal
-
-
-@pytest.fixture
-def driver():
-    with FakeDriver(toy_plan.load_kernel) as fake:
-        yield fake
-    assert not fake.leaks()
 
 
 @pytest.fixture
@@ -27,12 +18,6 @@ def executor(driver):
     executor = CudaExecutor(*diamond_plan(), find_device(0))
     yield executor
     executor.close()
-
-
-@pytest.fixture
-def streams(driver):
-    with Stream(find_device(0)) as first, Stream(find_device(0)) as second:
-        yield int(first.handle), int(second.handle)
 
 
 class Foreign:
