@@ -23,7 +23,8 @@ RUN = (
 
 
 def call(folder, *line):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    hidden = ("PYTHONPATH", "PYTHONPYCACHEPREFIX")  # the second would leave the bytecode out of the size
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
     subprocess.run(line, cwd=folder, env=environment, check=True, stdout=subprocess.DEVNULL)
 
 
