@@ -17,11 +17,12 @@ from tensorkiln.backends.cuda.kernels.native.wgmma import (
     epilogue_work,
     has_weights,
     rings_of,
+    tile_columns,
     widths_for,
 )
 from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.kernels.source import Candidate
-from tensorkiln.backends.cuda.kernels.tile import extent_of, power_of_two
+from tensorkiln.backends.cuda.kernels.tile import extent_of
 from tensorkiln.backends.cuda.program.steps import Dot
 from tensorkiln.backends.cuda.targets import Target
 
@@ -69,7 +70,7 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
 
 
 def _shapes(step: Dot, halo: Halo | None, columns: int) -> Iterator[Tactic]:
-    sizes = [n for n in (8, 16, 32, 64, 128) if min(columns, 16) <= n <= max(power_of_two(columns), 8)]
+    sizes = tile_columns(columns)
     splits = (1, 2, 3, 4, 8) if len(step.products) == 1 else (1,)
     kinds = depths_of(step, halo).items()
     for groups, n, (slides, depths), split in itertools.product((1, 2), sizes, kinds, splits):
@@ -86,7 +87,7 @@ def _cycles(tactic: Tactic, halo: Halo | None, each: int, taken: float, work: in
     rings = rings_of(tactic, halo)
     depth = tactic.chunks * rings.taps * max(tactic.width, 32)
     copies = each * tactic.chunks * rings.left_bytes / 48 + 30 * tactic.chunks + 150 * (tactic.width < 128)
-    products = each * tactic.groups * depth / 32 * max(tactic.n / 2, 16 + tactic.n / 4)
+    products = each * tactic.product_cycles(depth)
     weights = each * depth * tactic.n / 48 * (0.4 if taken > 0.5 else 0.05)
     exchange = 250 + 100 * tactic.split + each * tactic.inbox_bytes / 28 if tactic.split > 1 else 0
     epilogue = tactic.n / 2 * work * (1 + each * tactic.groups / tactic.split)

@@ -16,10 +16,11 @@ from tensorkiln.backends.cuda.kernels.native.wgmma import (
     epilogue_work,
     has_weights,
     rings_of,
+    tile_columns,
     widths_for,
 )
 from tensorkiln.backends.cuda.kernels.ranking import ranked
-from tensorkiln.backends.cuda.kernels.tile import extent_of, power_of_two
+from tensorkiln.backends.cuda.kernels.tile import extent_of
 from tensorkiln.backends.cuda.program.steps import Dot
 from tensorkiln.backends.cuda.targets import Target
 
@@ -57,7 +58,7 @@ def tactics(step: Dot, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
 
 
 def _shapes(depths: Mapping[bool, list[int]], columns: int) -> Iterator[Tactic]:
-    sizes = [n for n in (8, 16, 32, 64, 128, 256) if min(columns, 16) <= n <= max(power_of_two(columns), 8)]
+    sizes = tile_columns(columns)
     for groups, slabs, n, slides in itertools.product((1, 2, 3), (1, 2, 4), sizes, depths):
         # The assembler wants one instruction's sums to fit in an even share of the registers.
         if len(depths[slides]) * slabs * n <= (128 if groups == 3 else 256) and (n < 256 or groups == 2):
@@ -117,7 +118,7 @@ class _Estimate:
         rings = rings_of(tactic, self._halo)
         chunks = chunk_count(self.depths[tactic.halo], tactic)
         passes, depth = chunks * rings.taps, chunks * rings.taps * max(tactic.width, 32)
-        products = tactic.m / 64 * depth / 32 * max(tactic.n / 2, 16 + tactic.n / 4) + passes * 30
+        products = tactic.product_cycles(depth) + passes * 30
         left, right = chunks * rings.left_rows * tactic.width, depth * tactic.n
         copies = (
             left * (1.3 if tactic.halo else 1.8 if self._window else 1) + right * (not tactic.resident)

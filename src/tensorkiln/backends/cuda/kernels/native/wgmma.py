@@ -31,6 +31,10 @@ class Tiling:
     def m(self) -> int:
         return self.groups * self.slabs * 64
 
+    def product_cycles(self, depth: int) -> float:
+        """For `depth` bytes. A narrow product waits for shared memory, and not for the tensor cores."""
+        return self.m / 64 * depth / 32 * max(self.n / 2, 16 + self.n / 4)
+
 
 @dataclass(frozen=True)
 class Rings:
@@ -60,6 +64,10 @@ def depths_of(step: Dot, halo: Halo | None) -> dict[bool, list[int]]:
 
 def chunk_count(depths: list[int], tiling: Tiling) -> int:
     return sum(math.ceil(depth / tiling.width) for depth in depths)
+
+
+def tile_columns(columns: int) -> list[int]:
+    return [n for n in (8, 16, 32, 64, 128, 256) if min(columns, 16) <= n <= max(power_of_two(columns), 8)]
 
 
 def widths_for(depth: int, halo: bool) -> list[int]:
