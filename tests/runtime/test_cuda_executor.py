@@ -26,6 +26,7 @@ from tensorkiln.runtime.cuda import (
     as_device_array,
     dlpack,
     find_device,
+    host_copy,
     staging,
 )
 from tensorkiln.runtime.cuda.memory import locate
@@ -118,7 +119,8 @@ def test_the_first_launch_whose_condition_holds_does_the_work(driver):
 
 @pytest.mark.parametrize("count", [1000, 5000, 20_001])
 def test_large_arrays_pass_through_a_bounded_window(driver, executor, monkeypatch, count):
-    monkeypatch.setattr(staging, "_WAKING", 1 << 11)
+    monkeypatch.setattr(host_copy, "_WAKING", 1 << 11)
+    monkeypatch.setattr(host_copy, "_QUEUING", 1 << 9)
     monkeypatch.setattr(staging, "_WINDOW", 1 << 16)
     x = rows(count)[::-1]
     assert_equal(executor.run({"x": x})["y"], expected(x))

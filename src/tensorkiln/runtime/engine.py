@@ -224,7 +224,11 @@ class Engine:
             feeds = self.prepare(batch)
             if any(isinstance(value, cuda.DeviceArray) for value in feeds.values()):
                 return self.run(feeds).copy  # it does not wait, and is queued on this thread's stream
-            return functools.partial(self.run, deepcopy(feeds) if copy else feeds)
+            if copy:
+                executor = self.executor
+                snapshot = executor.snapshot if isinstance(executor, cuda.CudaExecutor) else deepcopy
+                feeds = {name: snapshot(value) for name, value in feeds.items()}
+            return functools.partial(self.run, feeds)
 
         return overlapped(map(job, batches), 1 if self._device == "cpu" else _CALLS_IN_FLIGHT)
 

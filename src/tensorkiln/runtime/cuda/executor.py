@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import queue
 import statistics
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,13 +21,13 @@ from tensorkiln.runtime.cuda.call import Call, Tensor
 from tensorkiln.runtime.cuda.device import Device
 from tensorkiln.runtime.cuda.fast_path import FastPath
 from tensorkiln.runtime.cuda.foreign import as_device_array
+from tensorkiln.runtime.cuda.host_copy import copy, copy_workers
 from tensorkiln.runtime.cuda.profile import TaskTime, profile_tasks
 from tensorkiln.runtime.cuda.program import Instance, Program
-from tensorkiln.runtime.cuda.staging import Lane, copy_workers
+from tensorkiln.runtime.cuda.staging import Lanes
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, stream_handle, time_repeats
 from tensorkiln.runtime.timing import check_counts, wall_times
 
-_LANES = 3  # one call uploads, one computes and one downloads
 _GpuProbe: TypeAlias = Callable[[Instance, Sequence[int]], None]
 _CpuProbe: TypeAlias = Callable[[CpuSegment, Callable[[], object]], None]
 
@@ -47,9 +46,7 @@ class CudaExecutor:
         self.program = Program(plan, tensors, device)
         self._fast_path = FastPath.of(self.program, plan)
         self._workers = copy_workers()
-        self._lanes: queue.LifoQueue[Lane | None] = queue.LifoQueue()
-        for _ in range(_LANES):
-            self._lanes.put(None)  # made at first need
+        self._lanes = Lanes(device, self._workers)
         self._gate = threading.Lock()
         self._quiet = threading.Condition(self._gate)
         self._calls = 0
@@ -71,6 +68,14 @@ class CudaExecutor:
         GPU or the host, that receive outputs.
         """
         return self._run(feeds, stream, out)
+
+    def snapshot(self, value: Any) -> Any:
+        """A copy of an input on the host. A large one is pinned, so that `run` need not copy it again."""
+        if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.flags.c_contiguous:
+            return deepcopy(value)
+        array = self.program.staged.empty(value.shape, value.dtype)
+        copy(self._workers, array.ctypes.data, value.ctypes.data, value.nbytes)
+        return array
 
     def samples(self, feeds: Mapping[str, Any], *, repeats: int = 50, warmup: int = 5) -> list[float]:
         """The microseconds of each of `repeats` replays, with the inputs already on the GPU.
@@ -125,7 +130,7 @@ class CudaExecutor:
         try:
             with self.device:
                 fast_path = None if out or probes else self._fast_path
-                if fast_path and (results := fast_path.run(feeds, handle)):
+                if fast_path and (results := fast_path.run(feeds, handle, self._lanes)):
                     return results
                 return self._call(feeds, handle, out or {}, probes)
         finally:
@@ -143,7 +148,7 @@ class CudaExecutor:
     ) -> dict[str, Any]:
         inputs = {name: _as_input(value, stream) for name, value in feeds.items()}
         targets = {name: self._target(name, value, stream) for name, value in out.items()}
-        call = Call(self.program, inputs, targets, stream, self._borrow_lane)
+        call = Call(self.program, inputs, targets, stream, self._lanes.take)
         try:
             call.start()
             self._run_segments(call, probes)
@@ -154,7 +159,7 @@ class CudaExecutor:
         finally:
             call.release()
             if call.lane is not None:
-                self._lanes.put(call.lane)
+                self._lanes.give(call.lane)
 
     def _run_segments(self, call: Call, probes: tuple[_GpuProbe, _CpuProbe] | None) -> None:
         for index, segment in enumerate(self.plan.segments):
@@ -184,15 +189,6 @@ class CudaExecutor:
             )
         return array
 
-    def _borrow_lane(self) -> Lane:
-        lane = self._lanes.get()
-        if lane is None:
-            with contextlib.ExitStack() as undo:
-                undo.callback(self._lanes.put, None)
-                lane = Lane(self.device, self._workers)
-                undo.pop_all()
-        return lane
-
 
 def _as_input(value: Any, stream: int | None) -> Any:
     """A sequence, a map or an optional that is absent can only go to a CPU segment, and goes as it is."""
@@ -209,9 +205,7 @@ def _cpu_program(
     return CpuProgram(segment.plan, tensors).run
 
 
-def _release(program: Program, lanes: queue.LifoQueue[Lane | None], workers: ThreadPoolExecutor) -> None:
+def _release(program: Program, lanes: Lanes, workers: ThreadPoolExecutor) -> None:
     program.close()
-    while not lanes.empty():
-        if lane := lanes.get():
-            lane.close()
+    lanes.close()
     workers.shutdown(wait=False)

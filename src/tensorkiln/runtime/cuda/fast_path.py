@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.engine.cuda_plan import CudaPlan, GpuSegment
+from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.call import KERNEL_ALIGNMENT
 from tensorkiln.runtime.cuda.driver import cu
 from tensorkiln.runtime.cuda.program import Program
+from tensorkiln.runtime.cuda.staging import Lanes
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, is_capturing
 
 
 class FastPath:
-    """Does what `Call` does, for a plan of one segment whose inputs are on the GPU and fit as they are."""
+    """Does what `Call` does, for a plan of one segment whose inputs lie in one place and fit as they are."""
 
     def __init__(self, program: Program, segment: GpuSegment, order: tuple[str, ...]) -> None:
         self._program = program
@@ -32,8 +34,54 @@ class FastPath:
         same_outputs = sorted(port.name for port in segment.outputs) == sorted(plan.outputs)
         return cls(program, segment, plan.outputs) if same_outputs else None
 
-    def run(self, feeds: Mapping[str, Any], stream: int | None) -> dict[str, DeviceArray] | None:
+    def run(self, feeds: Mapping[str, Any], stream: int | None, lanes: Lanes) -> dict[str, Any] | None:
         """None when the call needs more than this. Needs the device's context to be current."""
+        if type(feeds.get(self._inputs[0][0])) is not np.ndarray:
+            return self._on_device(feeds, stream)
+        return (
+            self._from_host(feeds, lanes) if stream is None and not self._program.device.integrated else None
+        )
+
+    def _from_host(self, feeds: Mapping[str, Any], lanes: Lanes) -> dict[str, Array] | None:
+        program, pool = self._program, self._program.pool
+        shapes = []
+        for name, dtype in self._inputs:
+            array = feeds.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype:
+                return None
+            shapes.append(array.shape)
+        instance = program.instance(0, tuple(shapes))
+        layout = instance.layout
+        if layout.finds_sizes or layout.part:
+            return None
+        blocks, lane = [], lanes.take()
+        stream = lane.stream
+        try:
+            for name, _ in self._inputs:
+                blocks.append(pool.take(feeds[name].nbytes, stream, name))
+                lane.upload(blocks[-1].address, feeds[name], stream)
+            for output in layout.outputs:
+                blocks.append(pool.take(output.nbytes, stream, output.name))
+            ports = [block.address for block in blocks]
+            program.launch(instance, ports, stream, None)
+            results: dict[str, Any] = dict.fromkeys(self._order)
+            copies = []
+            for output, address in zip(layout.outputs, ports[len(shapes) :], strict=True):
+                results[output.name] = program.results.empty(output.shape, output.dtype)
+                copies.append((results[output.name], address))
+            lane.download(copies, stream)
+            return results
+        except BaseException:
+            cu.cuStreamSynchronize(stream)  # nothing else keeps alive what was queued
+            lane.reset()
+            raise
+        finally:
+            for block in reversed(blocks):  # so that the next call gets the same addresses
+                block.streams.clear()
+                pool.give(block)
+            lanes.give(lane)
+
+    def _on_device(self, feeds: Mapping[str, Any], stream: int | None) -> dict[str, DeviceArray] | None:
         program = self._program
         device, pool = program.device, program.pool
         arrays, shapes, ports = [], [], []

@@ -109,7 +109,7 @@ class Block(Buffer):
 
 
 @functools.lru_cache(1024)
-def _size_class(nbytes: int) -> int:
+def size_class(nbytes: int) -> int:
     """At most an eighth more, so that shapes which differ a little share their blocks."""
     step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 4, 0))
     return max(-(-nbytes // step), 1) * step
@@ -127,7 +127,7 @@ class Pool:
 
     def take(self, nbytes: int, stream: int, purpose: str) -> Block:
         """A block that work queued in `stream` from now on may overwrite."""
-        size = _size_class(nbytes)
+        size = size_class(nbytes)
         streams = {UNKNOWN_STREAM if stream == PER_THREAD_STREAM else stream}
         with self._lock:
             while self._returned:

@@ -13,7 +13,7 @@ from tensorkiln.runtime.cuda.device import Device
 from tensorkiln.runtime.cuda.graph import Function, Graph, Node, launch_in_order
 from tensorkiln.runtime.cuda.layout import Layout
 from tensorkiln.runtime.cuda.memory import Buffer, Pool
-from tensorkiln.runtime.cuda.staging import Results
+from tensorkiln.runtime.cuda.staging import HostPool
 from tensorkiln.runtime.cuda.streams import Event, Timeline
 
 _SHAPES_KEPT = 32  # for each segment
@@ -47,7 +47,8 @@ class Program:
         self.lock = threading.RLock()
         self.pool = Pool(device)
         self.mapped_pool = Pool(device, mapped=True)  # for an integrated GPU's calls from the host
-        self.results = Results()
+        self.results = HostPool()
+        self.staged = HostPool(device)  # for inputs that wait for their turn
         self._segments = {i: each for i, each in enumerate(plan.segments) if isinstance(each, GpuSegment)}
         self._instances: dict[int, OrderedDict[object, Instance]] = {i: OrderedDict() for i in self._segments}
         self._timeline = Timeline(device)
@@ -161,4 +162,5 @@ class Program:
         self.pool.close()
         self.mapped_pool.close()
         self.results.close()
+        self.staged.close()
         self._stack.close()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import math
-import os
+import queue
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,19 +19,16 @@ from tensorkiln.engine.cuda_plan import aligned
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda.device import Device, Resource
 from tensorkiln.runtime.cuda.driver import check, cu
-from tensorkiln.runtime.cuda.memory import locate
+from tensorkiln.runtime.cuda.host_copy import copy, copy_workers
+from tensorkiln.runtime.cuda.memory import locate, size_class
 from tensorkiln.runtime.cuda.streams import Stream
 
+__all__ = ["HostPool", "Lane", "Lanes", "Pinned", "copy_workers", "mapped_address"]
+
+_LANES = 3  # one call uploads, one computes and one downloads
 _LARGE = 512 << 10
-_WAKING = 768 << 10  # one core copies this much in the time that it takes to wake a thread
-_THREADS = 8
-_IDLE_RESULTS = 256 << 20
+_IDLE_BYTES = 256 << 20
 _WINDOW = 64 << 20  # the most pinned memory that one lane holds
-
-
-def copy_workers() -> ThreadPoolExecutor:
-    """Threads for large copies, which one core cannot make as fast as the bus takes them."""
-    return ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "tensorkiln-copy")
 
 
 class Pinned(Resource):
@@ -42,36 +40,38 @@ class Pinned(Resource):
         self.nbytes = nbytes
 
 
-class Results:
-    """Host memory for large outputs. It is used again once dropped, since new pages cost more than the copy.
+class HostPool:
+    """Large host arrays. Their memory is used again once dropped, since new pages cost more than a copy.
 
-    It is not pinned: a forked process could not read that.
+    With `device` it is pinned. Results are not, since a forked process could not read them.
     """
 
-    def __init__(self) -> None:
-        self._idle: deque[Array] = deque(maxlen=16)
+    def __init__(self, device: Device | None = None) -> None:
+        self._device = device
+        self._idle: deque[Array | Pinned] = deque(maxlen=16)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if not _LARGE <= nbytes <= _IDLE_RESULTS:
+        if not _LARGE <= nbytes <= _IDLE_BYTES:
             return np.empty(shape, dtype)
-        storage = self._reuse(nbytes)
-        lease = (ctypes.c_char * nbytes).from_buffer(storage.data)  # every view of the result holds it
+        storage = self._reuse(size_class(nbytes))
+        address = storage.address if isinstance(storage, Pinned) else storage.ctypes.data
+        lease = (ctypes.c_char * storage.nbytes).from_address(address)  # every view of the array holds it
         weakref.finalize(lease, self._give, storage).atexit = False
-        return np.frombuffer(memoryview(lease), dtype).reshape(shape)
+        return np.frombuffer(memoryview(lease)[:nbytes], dtype).reshape(shape)
 
-    def _reuse(self, nbytes: int) -> Array:
+    def _reuse(self, nbytes: int) -> Array | Pinned:
         with contextlib.suppress(IndexError):  # another thread took the last one
             for _ in range(len(self._idle)):
                 if (storage := self._idle.popleft()).nbytes == nbytes:
                     return storage
                 self._idle.append(storage)
-        return np.empty(nbytes, np.uint8)
+        return Pinned(self._device, nbytes) if self._device else np.empty(nbytes, np.uint8)
 
-    def _give(self, storage: Array) -> None:
+    def _give(self, storage: Array | Pinned) -> None:
         self._idle.append(storage)
         with contextlib.suppress(IndexError):
-            while sum(each.nbytes for each in self._idle.copy()) > _IDLE_RESULTS:
+            while sum(each.nbytes for each in self._idle.copy()) > _IDLE_BYTES:
                 self._idle.popleft()
 
     def close(self) -> None:
@@ -103,9 +103,8 @@ class Lane:
             check(cu.cuMemcpyHtoDAsync, address, source, array.nbytes, stream)
             return
         for start, staged, nbytes in self._windows(array.nbytes, stream):
-            with contextlib.closing(self._copy(staged, source + start, nbytes)) as chunks:
-                for offset, size in chunks:
-                    check(cu.cuMemcpyHtoDAsync, address + start + offset, staged + offset, size, stream)
+            send = functools.partial(_send, address + start, staged, stream)
+            copy(self._workers, staged, source + start, nbytes, send)
 
     def download(self, copies: Sequence[tuple[Array, int]], stream: int) -> None:
         """Fills each dense array from its device address, and waits for the stream."""
@@ -124,13 +123,13 @@ class Lane:
     def write_mapped(self, address: int, array: Array) -> None:
         """`upload`, to mapped memory that no queued work uses."""
         array = np.asarray(array, order="C")
-        self._move(address, array.ctypes.data, array.nbytes)
+        copy(self._workers, address, array.ctypes.data, array.nbytes)
 
     def read_mapped(self, copies: Sequence[tuple[Array, int]], stream: int) -> None:
         """`download`, from mapped memory."""
         self._flush(stream)
         for array, address in copies:
-            self._move(array.ctypes.data, address, array.nbytes)
+            copy(self._workers, array.ctypes.data, address, array.nbytes)
 
     def reset(self) -> None:
         """Forgets the copies of a call that failed, once its stream is idle."""
@@ -146,12 +145,8 @@ class Lane:
     def _flush(self, stream: int) -> None:
         check(cu.cuStreamSynchronize, stream)
         while self._arrivals:
-            self._move(*self._arrivals.pop())
+            copy(self._workers, *self._arrivals.pop())
         self._used = 0
-
-    def _move(self, target: int, source: int, nbytes: int) -> None:
-        for _ in self._copy(target, source, nbytes):
-            pass
 
     def _windows(self, total: int, stream: int) -> Iterator[tuple[int, int, int]]:
         """Stages `total` bytes in as few parts as fit. Gives the offset, pinned address and size of each."""
@@ -173,25 +168,39 @@ class Lane:
             old.close()
         return Pinned(self._device, max(nbytes, 1 << 16))
 
-    def _copy(self, target: int, source: int, nbytes: int) -> Generator[tuple[int, int], None, None]:
-        """Copies host memory, and yields the offset and size of each chunk once it is there."""
-        count = min(math.isqrt(nbytes // _WAKING), _THREADS)
-        if count <= 1:
-            ctypes.memmove(target, source, nbytes)
-            yield 0, nbytes
-            return
-        step = aligned(nbytes // count + 1)
-        chunks = [(offset, min(step, nbytes - offset)) for offset in range(step, nbytes, step)]
-        jobs = [self._workers.submit(ctypes.memmove, target + at, source + at, size) for at, size in chunks]
+
+class Lanes:
+    """Lends lanes, and makes a caller wait when all are out. The latest is lent first: its memory is warm."""
+
+    def __init__(self, device: Device, workers: ThreadPoolExecutor) -> None:
+        self._new = functools.partial(Lane, device, workers)
+        self._idle: deque[Lane] = deque()
+        self._turns: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(_LANES):
+            self._turns.put(None)
+
+    def take(self) -> Lane:
+        self._turns.get()
         try:
-            ctypes.memmove(target, source, step)
-            yield 0, step
-            for job, chunk in zip(jobs, chunks, strict=True):
-                job.result()
-                yield chunk
-        finally:
-            for job in jobs:  # none may outlive the memory that it copies
-                job.result()
+            try:
+                return self._idle.pop()
+            except IndexError:
+                return self._new()
+        except BaseException:
+            self._turns.put(None)
+            raise
+
+    def give(self, lane: Lane) -> None:
+        self._idle.append(lane)
+        self._turns.put(None)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+
+def _send(target: int, source: int, stream: int, offset: int, nbytes: int) -> None:
+    check(cu.cuMemcpyHtoDAsync, target + offset, source + offset, nbytes, stream)
 
 
 def mapped_address(array: Array) -> int | None:
