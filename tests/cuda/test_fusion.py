@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.convolutions import CASES, int8_layer
-from tests.support.gpu import agrees, model_of, plan_for, requantized, run, tasks
+from tests.support.gpu import agrees, model_of, on_onnx_runtime, plan_for, requantized, run, tasks
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.integers(-3, 4, (2, 16, 12, 14)).astype(np.float32)
@@ -80,3 +80,50 @@ def test_a_negative_fill_reaches_every_byte_of_a_vector(gpu, op):
 
     x = RANDOM.integers(-3, 4, (8, 16, 48, 48) if gpu == "gpu" else (1, 16, 4, 5)).astype(np.float32)
     agrees(network, x, precision="int8", exactly=True)
+
+
+def test_two_readers_of_one_tensor_share_a_kernel(gpu):
+    def halves(b, x):
+        y = b("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
+        return [b("MaxPool", y, kernel_shape=[2, 2]), b("AveragePool", y, kernel_shape=[2, 2])]
+
+    assert len(agrees(halves, X, exactly=True)) == 2
+
+
+def test_a_sibling_that_is_scattered_into_later_keeps_its_order(gpu):
+    def scattered(b, x):
+        y = b("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4)
+        return [b("ScatterND", y, np.array([[1, row]]), X[0, :1] + row) for row in (2, 5)]
+
+    agrees(scattered, X, exactly=True)
+
+
+@pytest.mark.parametrize("window", [(2, 2), (5, 3)])
+def test_unpooling_of_disjoint_windows_clears_nothing(gpu, window):
+    def network(b, x):
+        settings = {"kernel_shape": window, "strides": window}
+        y, places = b.node("MaxPool", [x], settings, outputs=2).outputs
+        result = b("MaxUnpool", b("Neg", y), places, np.array(X.shape), **settings)
+        result.shape = x.shape
+        return result
+
+    distinct = RANDOM.permutation(X.size).reshape(X.shape).astype(np.float32)
+    assert sum("/MaxUnpool" in task.layers for task in agrees(network, distinct, exactly=True)) == 1
+
+
+@pytest.mark.parametrize("reach", [0.5, 6, 100])
+def test_silu_ahead_of_int8_is_one_level_off_at_most_and_rarely(gpu, reach):
+    """Sums go from -3 × `reach` to 3 × `reach` and beyond, so the narrow range meets far negative ones."""
+
+    def network(b, x):
+        weights = b(
+            "DequantizeLinear", RANDOM.integers(-9, 10, (32, 16, 1, 1), np.int8), np.float32(reach / 43)
+        )
+        y = b("Conv", quantized(b, x), weights, RANDOM.random(32, np.float32))
+        return b("QuantizeLinear", b("Mul", y, b("Sigmoid", y)), np.float32(0.011), np.int8(-101))
+
+    model = model_of(network, X)
+    (found,), (wanted,) = run(model, X, precision="int8"), on_onnx_runtime(model, X)
+    assert np.abs(found.astype(int) - wanted).max() <= 1
+    assert np.mean(found != wanted) < 0.01
+    assert len(np.unique(wanted)) > 30

@@ -61,6 +61,7 @@ DEVICE = {
     "tl": tl,
     "core": tl.core,
     "quick_exp2": on_arrays(np.exp2),
+    "quick_tanh": on_arrays(np.tanh),
     "running_sum": on_arrays(lambda x: np.cumsum(x, 1)),
     "libdevice": SimpleNamespace(
         **{name: on_arrays(getattr(np, name)) for name in SAME_NAME}, erf=on_arrays(np.vectorize(math.erf))

@@ -39,6 +39,7 @@ inline float smaller(float a, float b) { return -larger(-a, -b); }
 inline float level(float x) { return rintf(fminf(fmaxf(x, -128), 127)); }
 inline int8 saturate(float x) { return level(x); }
 inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+inline float quick_tanh(float x) { return tanhf(x); }
 inline float mish(float x) { return x * tanhf(log1pf(expf(x))); }
 template <class T> T read(const T* p) { return *p; }
 template <class T, class U> void write(T* p, U x) { *p = x; }

@@ -24,6 +24,7 @@ from tensorkiln.backends.cuda.passes.dual_gemm import fuse_dual_gemms
 from tensorkiln.backends.cuda.passes.epilogue_folding import fold_epilogues
 from tensorkiln.backends.cuda.passes.fusion import alternate_directions, fuse_epilogues
 from tensorkiln.backends.cuda.passes.memory_planning import Arena, fit_arena, refusal
+from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_siblings
 from tensorkiln.backends.cuda.targets import Target, find_target
 from tensorkiln.backends.dump import Dump
 from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment, Kernel
@@ -41,6 +42,7 @@ from tensorkiln.options import BuildOptions
 PASSES: tuple[Callable[[Program, Target], None], ...] = (
     elide_copies,
     fuse_epilogues,
+    fuse_siblings,  # after fusion, so that it takes only the steps that are left
     fuse_dual_gemms,  # after fusion, which brings the sum of the two into one's epilogue
     alternate_directions,
     fold_epilogues,  # last, since it hides the scales and zero points that the others look for

@@ -20,6 +20,7 @@ from tensorkiln.engine.weights import Array
 
 _UNIT = 2.0**-24  # FP32's unit roundoff
 APPROXIMATE = 2.0**-15  # the relative error allowed to exp and its kin, whose argument is rounded first
+_QUICK_TANH = 2.0**-11  # the relative error that PTX allows `tanh.approx`
 _FLUSHED = 1e-35  # approximate instructions flush subnormal numbers to zero
 _NEAR_TIE = 1e-3  # in int8 levels
 
@@ -47,6 +48,7 @@ _APPROXIMATED: dict[str, Callable[..., Any]] = {
     "erf": np.vectorize(math.erf, otypes=[float]),
     "rsqrt": lambda x: x**-0.5,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "quick_tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(x, 0),
     "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
 }
@@ -124,7 +126,8 @@ def apply(op: str, dtype: DType, *args: Interval) -> Interval:
         value = value.only_where((args[1].low >= 0) & (args[1].high < dtype.bits))
     if op in _APPROXIMATED:
         turn = args[0].high - args[0].low if op in _WAVY else 0
-        value = value.widened(APPROXIMATE, _FLUSHED + turn).only_where(np.isfinite(value.high - value.low))
+        error = _QUICK_TANH if op == "quick_tanh" else APPROXIMATE
+        value = value.widened(error, _FLUSHED + turn).only_where(np.isfinite(value.high - value.low))
     elif dtype.is_float and op in ("mul", "div"):  # an FMA does not round its product
         value = value.widened(4 * _UNIT * ~(value.is_point & (value.low == value.low.astype(dtype))))
     return value.rounded(dtype)

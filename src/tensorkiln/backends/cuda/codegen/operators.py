@@ -17,6 +17,7 @@ class Spelling(NamedTuple):
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _LIBDEVICE = "acos acosh asin asinh atan atanh cos cosh erf expm1 log rint sin sinh tan tanh"
+_OURS = "mish quick_tanh saturate sigmoid softplus"
 INTEGER = {
     **{op: Spelling(f"{{}} {sign} {{}}", f"{{}} {sign} {{}}") for op, sign in _INFIX.items()},
     "div": Spelling("{} // {}", "{} / {}"),
@@ -40,7 +41,7 @@ FLOAT = {
     "bits": Spelling("{}.to(tl.int32, bitcast=True)"),
     **{op: Spelling(f"tl.{op}({{}})", f"{op}f({{}})") for op in ("exp", "floor", "ceil", "rsqrt")},
     **{op: Spelling(f"libdevice.{op}({{}})", f"{op}f({{}})") for op in _LIBDEVICE.split()},
-    **{op: Spelling(f"{op}({{}})", f"{op}({{}})") for op in ("sigmoid", "softplus", "mish", "saturate")},
+    **{op: Spelling(f"{op}({{}})", f"{op}({{}})") for op in _OURS.split()},
 }
 
 

@@ -18,6 +18,7 @@ from tensorkiln.backends.cuda.kernels.ranking import interleaved
 from tensorkiln.backends.cuda.kernels.unrolling import patches, unrolled
 from tensorkiln.backends.cuda.targets import Target
 
+_THREADS = 128  # of a block
 _PATCH_VECTOR = 4  # with wider vectors the accumulators of a patch would not fit in registers
 _PATCH_WORTH = 16384  # positions for each SM, below which patches leave too few threads
 
@@ -53,7 +54,9 @@ def _sides(step: Map) -> tuple[tuple[Var, ...], tuple[Var, ...], bool]:
 
 
 def tactics(step: Map, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    vector = 16 // narrowest(step)
+    # A small step is bound by the latency of one thread, so it is spread over enough to fill the GPU.
+    spread = power_of_two(max(step.size.evaluate(dims) // (_THREADS * target.processors), 1))
+    vector = min(16 // narrowest(step), spread)
     plain = _tiles(step, vector, target, dims)
     weighted = sum(load.stored.role == "constant" for load in step.loads()) > 4
     narrow = min(vector, _PATCH_VECTOR) if weighted else vector
@@ -83,7 +86,7 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
     )
     ideal = 2 * vector if gathers and not heavy and n <= 32 else vector
     for share in (vector, 2 * vector, 4 * vector, max(vector // 2, 1), max(vector // 4, 1), 1):
-        area = 128 * share
+        area = _THREADS * share
         for width in (2**power for power in range(area.bit_length())):
             if not least <= width <= max(power_of_two(n), least) or area // width > power_of_two(m):
                 continue

@@ -259,7 +259,9 @@ def _seam(tensor: Tensor, target: Stored) -> tuple[int, Expr] | None:
             cut = seam.index[0] + expr(variable) + 1
             if variable.extent == 1 or not cut.is_size or unproved([cut, variable.extent - cut]):
                 continue
-            narrow = axis == target.order[-1] and variable.extent.usual < 8 * (len(seams) + 1)
+            # Parts that end inside a vector would be stored value by value.
+            shortest = 8 if cut % 4 == 0 else 16
+            narrow = axis == target.order[-1] and variable.extent.usual < shortest * (len(seams) + 1)
             if len(seams) > 8 or not (narrow or tensor.size.usual < _SMALL):
                 return axis, cut
     return None

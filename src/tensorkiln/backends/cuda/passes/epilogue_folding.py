@@ -1,7 +1,7 @@
 """Constant folding in epilogues: arithmetic moves from each element into the kernel's constants.
 
-Scale, bias, a residual's own scale and both zero points become one multiply-add for each term. That changes
-the order of float operations, so it is done only ahead of a rounding to int8.
+Scale, bias, a residual's own scale and both zero points become one multiply-add for each term, and SiLU
+becomes one approximate tanh. That changes the last digits, so it is done only ahead of a rounding to int8.
 """
 
 from __future__ import annotations
@@ -20,12 +20,13 @@ from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.quant_params import QuantParams
 
 ROUNDER = 12582912.0  # adding 1.5 × 2²³ leaves no bit for a fraction, so it rounds to nearest even
+_INEXACT = ("quick_tanh", "mish")
 _FOLDS = {"add": np.add, "mul": np.multiply, "div": np.divide}
 
 
 def fold_epilogues(program: Program, target: Target) -> None:
     for step in program.steps:
-        folder = _Folder(packed_maxima=target.arch >= 90)  # it has a SIMD maximum of int8 values
+        folder = _Folder(target, all_int8=all(value.op == "quantize" for value in step.values))
         step.stores = [
             dataclasses.replace(store, value=folder.fold(_unrounded(store))) for store in step.stores
         ]
@@ -39,25 +40,40 @@ def _unrounded(store: Store) -> Scalar:
 
 
 class _Folder:
-    def __init__(self, packed_maxima: bool) -> None:
-        self._packed_maxima = packed_maxima
+    """What lies ahead of an activation is folded only if `all_int8`: a float store would compute it again."""
+
+    def __init__(self, target: Target, all_int8: bool) -> None:
+        self._packed_maxima = target.arch >= 90  # it has a SIMD maximum of int8 values
+        self._all_int8, self._quick_silu = all_int8, all_int8 and target.arch >= 75
         self._tables: dict[Hashable, Stored] = {}
         self._uses: Counter[Scalar] = Counter()
 
     def fold(self, root: Scalar) -> Scalar:
-        root = rewrite(root, {}, lambda _, value: _recognise(value))
+        root = rewrite(root, {}, lambda _, value: _recognise(value, self._quick_silu))
         uses = Counter(arg for value in walk(root) for arg in value.args)
 
         def rule(old: Scalar, new: Scalar) -> Scalar:
-            self._uses[new] = uses[old]
             if self._packed_maxima and new.dtype == DType.INT8 and new.op == "max" == new.args[0].op:
                 return apply("max3", *new.args[0].args, new.args[1])
+            if new.op == "silu":
+                half = self._affine(new.args[0], 0.5, 0)
+                new = apply("fma", half, apply("quick_tanh", half), half)
+            elif self._all_int8 and new.op == "add" and uses[old] > 1 and self._adds_two_constants(new):
+                (value, first), second = new.args[0].args, new.args[1]
+                new = value + self._combine("add", first, second)
+            self._uses[new] = uses[old]
             return self._round(new.args[0], new.detail) if new.op == "quantize" else new
 
         return rewrite(root, {}, rule)
 
+    def _adds_two_constants(self, value: Scalar) -> bool:
+        inner = value.args[0]
+        is_sum = value.dtype == DType.FLOAT32 and inner.op == "add" and self._uses[inner] < 2
+        return is_sum and _is_constant(inner.args[1]) and _is_constant(value.args[1])
+
     def _round(self, value: Scalar, params: QuantParams) -> Scalar:
-        odd = params.zero_point % 2  # an odd number added ahead of the rounding would turn ties the other way
+        # An odd number added ahead of the rounding would turn ties the other way. Inexact values have none.
+        odd = 0 if any(each.op in _INEXACT for each in walk(value)) else params.zero_point % 2
         level = self._scaled(value, 1 / params.scale, params.zero_point - odd, (-128 - odd, 127 - odd))
         return node("saturate", DType.INT8, level + ROUNDER - (ROUNDER - 1) if odd else level)
 
@@ -68,6 +84,9 @@ class _Folder:
             limit = value.args[1].number * factor + shift
             implied = limit < ends[0] + 0.49 if value.op == "max" else limit > ends[1] - 0.49
             return inner if implied else apply(value.op, inner, limit)
+        return self._affine(value, factor, shift)
+
+    def _affine(self, value: Scalar, factor: float, shift: float) -> Scalar:
         terms: list[tuple[Scalar, Scalar]] = []
         level = self._combine("add", self._expand(value, literal(factor), terms), literal(shift))
         for term, weight in terms:
@@ -130,10 +149,12 @@ def _is_tame(value: Scalar, *, divisor: bool) -> bool:
     return bool(np.isfinite(values).all() and (not divisor or values.all()))
 
 
-def _recognise(value: Scalar) -> Scalar:
-    """Finds Mish written out, which has a much shorter form."""
+def _recognise(value: Scalar, silu: bool) -> Scalar:
+    """Finds Mish and SiLU written out, which have shorter forms. SiLU of 2h is h + h × tanh(h)."""
     if value.op == "mul":
         for x, gate in (value.args, value.args[::-1]):
             if gate.op == "tanh" and gate.args[0].op == "softplus" and gate.args[0].args[0] is x:
                 return apply("mish", x)
+            if silu and gate.op == "sigmoid" and gate.args[0] is x:
+                return apply("silu", x)
     return value

@@ -84,6 +84,12 @@ def quick_reciprocal(x):
 
 
 @triton.jit
+def quick_tanh(x):
+    """From sm_75 on."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def floor_divide(a, b):
     return a // b - ((a % b != 0) & ((a < 0) != (b < 0))).to(tl.int32)
 

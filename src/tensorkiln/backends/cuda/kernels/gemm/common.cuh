@@ -87,6 +87,11 @@ INLINE float quick_reciprocal(float x) {
   return x;
 }
 
+INLINE float quick_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 INLINE float sigmoid(float x) { return quick_reciprocal(1.f + quick_exp2(x * -1.4426950408889634f)); }
 INLINE float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
 

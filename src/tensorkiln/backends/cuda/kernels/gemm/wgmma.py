@@ -77,7 +77,7 @@ class Problem:
         rights = loads(*(each.right for each in step.products))
         self.has_weights = all(load.stored.role == "constant" for load in rights)
         ops = [value.op for value in walk(*step.values) if value.op not in ("load", "literal")]
-        self.epilogue_instructions = sum(4 if op in ("sigmoid", "mish") else 1 for op in ops)
+        self.epilogue_instructions = sum(4 if op in ("sigmoid", "mish", "quick_tanh") else 1 for op in ops)
 
     def tilings(self, groups: Sequence[int], slabs: Sequence[int]) -> Iterator[Tiling]:
         widest = max(power_of_two(self.columns), 8)

@@ -8,6 +8,7 @@ import math
 from tensorkiln.backends.cuda.ir.index import (
     Expr,
     Index,
+    Shape,
     ceil_div,
     clamp,
     expr,
@@ -26,6 +27,7 @@ from tensorkiln.backends.cuda.ir.scalar import (
     position,
     real,
     select,
+    widen,
     within,
 )
 from tensorkiln.backends.cuda.ir.storage import inside
@@ -43,6 +45,7 @@ from tensorkiln.backends.cuda.lowering.window import (
     sources,
 )
 from tensorkiln.engine.dtypes import DType
+from tensorkiln.graph.query import attribute, dims, producer
 
 
 def _pool(node: Node, op: str, x: Tensor, slides: list[Slide]) -> Tensor:
@@ -127,8 +130,37 @@ def max_unpool(node: Node) -> Tensor:
     strides, pads = node.get("strides", [1] * rank), node.get("pads", [0] * 2 * rank)
     sizes = [(x.shape[2 + i] - 1) * strides[i] + kernel[i] - pads[i] - pads[rank + i] for i in range(rank)]
     shape = tuple(node.sizes(2) or (*x.shape[:2], *sizes))
+    if x.shape == indices.shape and (window := _disjoint_window(node)):
+        return _unpool_by_gathering(node, x, indices, shape, window)
     zeros = Tensor(shape, lambda _: literal(0, x.dtype))
     return scatter(node, zeros, x, lambda at: unflatten(as_position(indices.at(at)), shape))
+
+
+def _disjoint_window(node: Node) -> list[int] | None:
+    """The window of the MaxPool that gave the indices, if its windows tile a tensor like this result."""
+    pool = producer(node.source.inputs[1], "MaxPool")
+    if pool is None or attribute(pool, "storage_order", 0) or any(attribute(pool, "pads", ())):
+        return None
+    window, pooled = list(attribute(pool, "kernel_shape")), dims(pool.inputs[0])
+    plain = max(attribute(pool, "dilations", [1])) == 1 and attribute(pool, "auto_pad", "NOTSET") == "NOTSET"
+    alike = pooled is not None and None not in pooled[1:] and pooled == dims(node.source.outputs[0])
+    return (
+        window if plain and alike and list(attribute(pool, "strides", [1] * len(window))) == window else None
+    )
+
+
+def _unpool_by_gathering(node: Node, x: Tensor, indices: Tensor, shape: Shape, window: list[int]) -> Tensor:
+    """Only one value can land on each position, so nothing has to be cleared first."""
+    x, indices = node.builder.cheap(x), node.builder.cheap(indices)
+    dtype = x.stored_type
+
+    def at(index: Index) -> Scalar:
+        source = (*index[:2], *(place // size for place, size in zip(index[2:], window, strict=True)))
+        here = apply("eq", cast(indices.at(source), DType.INT32), position(flatten(index, shape)))
+        value = select(here, cast(x.at(source), dtype), literal(0, dtype))
+        return widen(within(inside(source, x.shape), value, literal(0, dtype)))
+
+    return node.builder.keep(Tensor(shape, at))
 
 
 @lowers("LRN")
