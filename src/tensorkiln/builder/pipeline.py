@@ -158,7 +158,7 @@ def _build(model: Any, options: BuildOptions, gpu: Device | None) -> Engine:
     options = head_step.with_truth(options)
     options = dataclasses.replace(options, task=options.task or source.task, tokenizer=source.tokenizer)
 
-    outcome = precision_step.settle(source.model, cleaned, options)
+    outcome = precision_step.settle(source.model, cleaned, options, gpu)
     portable = unpack_graph(outcome.data.graph, outcome.data.tensors)
     dump.stage("quantize.onnx.txt", lambda: portable)
     dump.stage("simulate.onnx.txt", lambda: simulate(portable, outcome.data.precision))

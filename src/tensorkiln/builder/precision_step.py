@@ -36,6 +36,7 @@ from tensorkiln.engine.schema import EngineData
 from tensorkiln.engine.weights import Array, TensorStore
 from tensorkiln.graph import precision
 from tensorkiln.options import BuildOptions
+from tensorkiln.runtime.cuda import Device
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.vision.images import list_images
 from tensorkiln.vision.preprocess import Preprocess
@@ -80,14 +81,14 @@ def _score(options: BuildOptions, model: ir.Model) -> float:
             raise
 
 
-def settle(source: ir.Model, model: ir.Model, options: BuildOptions) -> Outcome:
+def settle(source: ir.Model, model: ir.Model, options: BuildOptions, gpu: Device | None) -> Outcome:
     checkpoint = None if options.metric else _checkpoint(model, options)
     if checkpoint and (resumed := _resume(checkpoint, options)):
         options.progress("Reusing the calibration of a build that did not finish", 0, None)
         return resumed
     metric = partial(_score, options) if options.metric else None
     with recording_warnings() as said:
-        result = quantize.apply_precision(source, model, options, metric)
+        result = quantize.apply_precision(source, model, options, metric, gpu)
     options.progress("Planning for the CPU", 0, None)
     kept = options.preprocess or (Preprocess() if result.used_images else None)
     data = with_report(cpu_engine(result.model, result.precision, options.shapes, kept), **result.report)

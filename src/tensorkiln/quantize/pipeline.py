@@ -33,6 +33,8 @@ from tensorkiln.quantize.network import UNREACHED, Network, pin_layers, survey
 from tensorkiln.quantize.optimize.bias_correction import correct_biases
 from tensorkiln.quantize.qdq.emit import emit
 from tensorkiln.quantize.qdq.prequantized import is_quantized, protect_dynamic_scales, restate
+from tensorkiln.quantize.runner import Runner
+from tensorkiln.runtime.cuda import Device
 from tensorkiln.vision.preprocess import Preprocess
 
 _FEW_SAMPLES = 10
@@ -53,7 +55,7 @@ class PrecisionResult:
 
 
 def apply_precision(
-    source: ir.Model, model: ir.Model, options: BuildOptions, metric: Metric | None
+    source: ir.Model, model: ir.Model, options: BuildOptions, metric: Metric | None, gpu: Device | None
 ) -> PrecisionResult:
     """`model` is `source` after cleaning. Both are left unchanged."""
     model = model.clone()
@@ -68,7 +70,13 @@ def apply_precision(
         if options.calibration is not None:
             samples.read(options.calibration, options.progress)
             samples.fit_to(lambda feeds: compile_model(model)(feeds))
-        job = _Job(model, options, checked_metric(metric) if metric else None, samples)
+        job = _Job(
+            model,
+            options,
+            checked_metric(metric) if metric else None,
+            samples,
+            Runner(gpu=gpu, shapes=options.shapes),
+        )
         with _owning_failures(source, samples):
             calibrates = precision == "int8" and not quantized
             result = job.int8() if calibrates else job.as_given(precision, quantized)
@@ -103,6 +111,7 @@ class _Job:
     options: BuildOptions
     metric: Metric | None
     samples: Samples
+    runner: Runner
 
     def as_given(self, precision: str, quantized: bool) -> PrecisionResult:
         """FP32, FP16, and models with their own scales: there are no ranges to choose."""
@@ -123,9 +132,10 @@ class _Job:
         network, judge = survey(self.model, self.samples.first_feeds()), None
         if self.samples.all:
             groups = counted(self.samples, self.samples.all, self.options.progress, 0)
-            extremes = Observer(self.model, Watch()).observe(groups).extremes
+            runner = self.runner.sized_for(network)
+            extremes = Observer(self.model, Watch(), runner).observe(groups, len(self.samples.all)).extremes
             head = options.head if precision == "int8" else None  # FP16 is held to the scores' own aim
-            judge = Judge.choosing(self.model, self.samples, network.work, (), options.task, head)
+            judge = Judge.choosing(self.model, self.samples, runner, (), options.task, head)
         guard, places = self._half_guard(network, model, extremes, judge)
         moved, accuracy = enforce(guard, options.max_drop)
         if accuracy["measured"]:
@@ -158,7 +168,7 @@ class _Job:
                 f"Calibration never takes the branch of an If that holds {missed[0]!r}, so {len(missed)} "
                 "layer(s) stay in float. Add samples that take it, if that branch matters."
             )
-        calibrator = Calibrator(network, options, table)
+        calibrator = Calibrator(network, options, table, self.runner.sized_for(network))
         if 0 < len(samples.all) < _FEW_SAMPLES:
             count = f"{len(samples.all)} sample{'s' * (len(samples.all) > 1)}"
             warn(f"Calibrating on only {count}. Other inputs may be clipped; a hundred or more is best.")
@@ -227,7 +237,8 @@ class _Job:
         def polish(model: ir.Model, integers: Layers) -> ir.Model | None:
             if (precision, self.options.method) != ("int8", "auto"):
                 return None
-            return correct_biases(network, model, integers, self.samples, self.options.progress)
+            runner = self.runner.sized_for(network)
+            return correct_biases(network, model, integers, self.samples, runner, self.options.progress)
 
         max_drop = None if self.metric else self.options.max_drop
         return Guard(
@@ -238,6 +249,7 @@ class _Job:
         graph = self.model.graph
         finite = {key: pair for key, pair in ranges.items() if math.isfinite(pair[1] - pair[0])}
         return {
+            "devices": sorted(self.runner.devices),
             "inputs": {
                 name(value): list(extremes[name(value)]) for value in graph.inputs if name(value) in extremes
             },

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.engine.cores import usable_cores
 from tensorkiln.engine.cpu_plan import CpuPlan, OnnxGraph, OperatorCall, Session
 from tensorkiln.engine.errors import (
     InputError,
@@ -107,11 +108,9 @@ def signed_weights_are_exact(probe: bytes) -> bool:
     return bool(np.all(session.run({"x": np.full((1, 64, 4, 4), 255, np.uint8)}).get("exact", False)))
 
 
-def _usable_cores() -> int:
+def _default_threads() -> int:
     """0 leaves the choice to ONNX Runtime, which counts the machine's cores and not those we may use."""
-    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
-        return len(os.sched_getaffinity(0))
-    return 0
+    return 0 if usable_cores() == os.cpu_count() else usable_cores()
 
 
 def _open(model: bytes, options: Any) -> Any:
@@ -141,7 +140,7 @@ class _Session:
         require_host_memory(2 * stored, "Loading the weights on the CPU")
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = threads or _usable_cores()
+        options.intra_op_num_threads = threads or _default_threads()
         options.enable_cpu_mem_arena = keeps_memory or not transient
         if trace is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(trace / str(id(self)))

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.backends.cpu import Run, compile_model
+from tensorkiln.backends.cpu import Run
 from tensorkiln.engine.errors import OptionError
 from tensorkiln.engine.progress import warn
 from tensorkiln.engine.weights import Array
@@ -20,6 +23,7 @@ from tensorkiln.quantize.accuracy.metrics import Tally, Verdict
 from tensorkiln.quantize.accuracy.output_parts import find_parts, guess_task, judged_tensors
 from tensorkiln.quantize.calibrate.observer import run_group
 from tensorkiln.quantize.data.samples import Group, Sample, Samples, set_aside
+from tensorkiln.quantize.runner import Runner
 from tensorkiln.vision.heads import Head
 from tensorkiln.vision.results import Result
 
@@ -45,39 +49,29 @@ class Judge:
         self,
         model: ir.Model,
         samples: Samples,
+        runner: Runner,
         judged: Sequence[Sample],
         task: str | None,
         head: Head | None = None,
         spare: Sequence[Sample] = (),
         integers: bool = True,
     ) -> None:
-        self._samples, self._integers = samples, integers
+        self._samples, self._runner, self._integers = samples, runner, integers
         self._outputs = list(map(name, model.graph.outputs))
         self._head = head if head and head.task == "detection" and task in (None, "detection") else None
         self.tensors = judged_tensors(model.graph)
-        feeds = next(samples.groups(judged)).feeds
-        run = self._compile(model, keeps_memory=False)  # the results that are kept would hold on to it all
-        if task is None and self._head is None:
-            first = run(feeds)
-            task = guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
-        self.task = task or "detection"
         self.judged: list[Sample] = []
         self._runs: list[Sequence[Sample]] = []
         self._truth: list[Mapping[str, Array]] = []
         self._objects: list[Result] = []
-        rounded: list[Result] = []
-        for group in itertools.chain(samples.groups(judged), *(samples.groups([one]) for one in spare)):
-            is_spare = len(self.judged) >= len(judged)
-            if is_spare and (not self._head or count_objects(self._objects) >= _ENOUGH_OBJECTS):
-                break
-            tensors, outputs = self._results(run, group)
-            found = self._true_detections(group, outputs)
-            if count_objects(found) or not is_spare:
-                self.judged += group.samples
-                self._runs.append(group.samples)
-                self._truth.append(tensors)
-                self._objects += found
-                rounded += detect(self._head, group, outputs, in_half=True)
+        feeds = next(samples.groups(judged)).feeds
+        # With `keeps_memory`, the results that are kept would hold on to it all.
+        with self._running(model, len(judged), keeps_memory=False) as run:
+            if task is None and self._head is None:
+                first = run(feeds)
+                task = guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
+            rounded = self._record(run, judged, spare if self._head else ())
+        self.task = task or "detection"
         if count_objects(self._objects) < _FEWEST_OBJECTS or ap50(self._objects, rounded) < _STABLE_AP50:
             self._head = None
         self.parts = find_parts(model.graph, self.task, feeds, self._truth)
@@ -87,12 +81,12 @@ class Judge:
         cls,
         model: ir.Model,
         samples: Samples,
-        work: int,
+        runner: Runner,
         records: Sequence[bytes],
         task: str | None,
         head: Head | None,
     ) -> Judge:
-        """Judges the held-out samples and, as far as `work` for each allows, some of the others.
+        """Judges the held-out samples and, as far as the work of a run allows, some of the others.
 
         Those are the samples that set most `records`, since clipping harms them first, and then enough to
         tell an error from chance.
@@ -102,26 +96,51 @@ class Judge:
         others = [sample for sample in fitted if sample not in held_out]
         others.sort(key=lambda sample: sample.digest not in holders)
         wanted = max(sum(sample.digest in holders for sample in others), _FEWEST_JUDGED - len(held_out))
-        count = int(min(wanted, _JUDGING_WORK // work))
-        spare = others[count:][: int(min(_MOST_SEARCHED, _SEARCHING_WORK // work))]
-        return cls(model, samples, held_out + others[:count], task, head, spare)
+        count = int(min(wanted, _JUDGING_WORK // runner.work))
+        spare = others[count:][: int(min(_MOST_SEARCHED, _SEARCHING_WORK // runner.work))]
+        return cls(model, samples, runner, held_out + others[:count], task, head, spare)
 
     def measure(self, model: ir.Model, samples: int | None = None) -> Verdict:
         """Judges a portable graph. On just the first `samples`, there are too few detections to judge."""
-        run = self._compile(model, keeps_memory=True)
-        tallies, head = [Tally(part) for part in self.parts], None if samples else self._head
-        detections, left = [], samples or len(self.judged)
-        for members, truth in zip(self._runs, self._truth, strict=True):
-            if left <= 0:
-                break
-            group = next(self._samples.groups(members))
-            tensors, outputs = self._results(run, group)
-            left -= len(members)
-            detections += detect(head, group, outputs)
-            for tally in tallies:
-                tally.add(truth[tally.part.tensor], tensors[tally.part.tensor])
+        head, wanted = None if samples else self._head, samples or len(self.judged)
+        runs = 1 + bisect.bisect_left(list(itertools.accumulate(map(len, self._runs))), wanted)
+        groups = (next(self._samples.groups(members)) for members in self._runs[:runs])
+        tallies, detections = [Tally(part) for part in self.parts], []
+        with self._running(model, min(runs, len(self._runs)), keeps_memory=True) as run:
+
+            def errors(case: tuple[Group, Mapping[str, Array]]) -> tuple[list[Tally], list[Result]]:
+                (group, truth), own = case, [Tally(part) for part in self.parts]
+                tensors, outputs = self._results(run, group)
+                for tally in own:
+                    tally.add(truth[tally.part.tensor], tensors[tally.part.tensor])
+                return own, detect(head, group, outputs)
+
+            for own, found in self._runner.map(errors, zip(groups, self._truth, strict=False)):
+                detections += found
+                for tally, more in zip(tallies, own, strict=True):
+                    tally.merge(more)
         verdict = Verdict([finding for tally in tallies for finding in tally.findings()])
         return verdict.with_ap50(ap50(self._objects, detections)) if head else verdict
+
+    def _record(self, run: Run, judged: Sequence[Sample], spare: Sequence[Sample]) -> list[Result]:
+        """Keeps FP32's results. Returns the detections that they give once they are rounded to FP16."""
+        rounded: list[Result] = []
+        groups = itertools.chain(
+            self._samples.groups(judged), *(self._samples.groups([one]) for one in spare)
+        )
+        with contextlib.closing(self._runner.map(lambda g: (g, *self._results(run, g)), groups)) as results:
+            for group, tensors, outputs in results:
+                is_spare = len(self.judged) >= len(judged)
+                if is_spare and (not self._head or count_objects(self._objects) >= _ENOUGH_OBJECTS):
+                    break
+                found = self._true_detections(group, outputs)
+                if count_objects(found) or not is_spare:
+                    self.judged += group.samples
+                    self._runs.append(group.samples)
+                    self._truth.append(tensors)
+                    self._objects += found
+                    rounded += detect(self._head, group, outputs, in_half=True)
+        return rounded
 
     def _true_detections(self, group: Group, outputs: Mapping[str, Array]) -> list[Result]:
         """A head that was told from shapes may be wrong, which must not fail the build."""
@@ -132,10 +151,10 @@ class Judge:
             self._head, self._objects = None, []
             return []
 
-    def _compile(self, model: ir.Model, keeps_memory: bool) -> Run:
+    def _running(self, model: ir.Model, runs: int, keeps_memory: bool) -> AbstractContextManager[Run]:
         if set(self.tensors).difference(self._outputs):
             model = with_outputs(model, self.tensors)
-        return compile_model(model, integers=self._integers, keeps_memory=keeps_memory)
+        return self._runner.running(model, runs, integers=self._integers, keeps_memory=keeps_memory)
 
     def _results(self, run: Run, group: Group) -> tuple[dict[str, Array], dict[str, Array]]:
         """The judged tensors, and the model's outputs."""

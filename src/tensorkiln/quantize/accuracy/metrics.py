@@ -192,6 +192,16 @@ class Tally:
             self.own += float(terms.sum())
             self.own_count += terms.size
 
+    def merge(self, other: Tally) -> None:
+        """Takes in the errors of other samples."""
+        mine, theirs = self.sums, other.sums
+        largest = max(mine.largest, theirs.largest)
+        self.sums = ErrorSums(mine.signal + theirs.signal, mine.noise + theirs.noise, largest)
+        self.peak, self.top = max(self.peak, other.peak), max(self.top, other.top)
+        self.bottom = min(self.bottom, other.bottom)
+        for total in ("own", "own_count", "count", "lost", "confident"):
+            setattr(self, total, getattr(self, total) + getattr(other, total))
+
     def findings(self) -> Iterator[Finding]:
         kind, sums, own = self.part.kind, self.sums, self.own / max(self.own_count, 1)
         relative = math.sqrt(sums.noise / sums.signal) if sums.signal else sums.largest

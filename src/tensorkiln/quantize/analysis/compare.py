@@ -27,6 +27,7 @@ from tensorkiln.quantize.data.samples import Sample, Samples
 from tensorkiln.quantize.network import measure_shapes
 from tensorkiln.quantize.qdq.emit import stored_form
 from tensorkiln.quantize.qdq.export import activation_params
+from tensorkiln.quantize.runner import Runner
 from tensorkiln.vision.heads import Head
 
 _LAYER_SAMPLES = 16
@@ -89,7 +90,7 @@ class Comparison:
         layers, tensors = self._layers(_evenly_spaced(self.samples.all, _LAYER_SAMPLES))
         judged = _evenly_spaced(self.samples.all, _JUDGED_SAMPLES)
         task = (self.engine_report.get("accuracy") or {}).get("task")
-        judge = Judge(self.source, self.samples, judged, task, self.head, integers=False)
+        judge = Judge(self.source, self.samples, Runner(), judged, task, self.head, integers=False)
         comparable = set(judge.tensors) <= {name(value) for value in activations(self.portable.graph)}
         return {
             "samples": len(self.samples.all),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,10 +28,15 @@ from tensorkiln.quantize.data.samples import Group, Sample, Samples, set_aside
 from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.optimize.channel_tracing import Family, find_families
 from tensorkiln.quantize.optimize.equalization import Equalizer, recipes_for
-from tensorkiln.quantize.optimize.gptq import LayerInputs, quantize_weights
+from tensorkiln.quantize.optimize.gptq import LayerInputs, QuantizedWeights, quantize_weights
 from tensorkiln.quantize.qdq.emit import emit
 from tensorkiln.quantize.qdq.placement import place
 from tensorkiln.quantize.qdq.scales import Quantization, Storage
+from tensorkiln.quantize.runner import Runner
+
+T = TypeVar("T")
+
+_MOST_FOR_MOMENTS = 256  # samples. The patches are a fixed number, so more would each give only a few
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Calibrator:
     network: Network
     options: BuildOptions
     table: Table | None
+    runner: Runner
 
     def from_table(self) -> Calibration:
         """With no data: the ranges are those given, and each weight goes to its nearest integer."""
@@ -77,14 +83,14 @@ class Calibrator:
         placement = place(network, frozenset(network.candidates))
         families = find_families(network, {*given, *judged_tensors(graph)}) if method == "auto" else []
         fitted, held = self._observe(samples, list(placement.readers), families)
-        inputs = {key: LayerInputs.of(fitted.moments.pop(key)) for key in list(fitted.moments)}
+        inputs = self._by_layer(lambda key: LayerInputs.of(fitted.moments.pop(key)), list(fitted.moments))
         everything = Statistics(
             extremes=dict(fitted.extremes), histograms=fitted.histograms, records=fitted.records
         )
         everything.merge(Statistics(extremes=held.extremes, histograms=held.histograms, records=held.records))
         records = [digest for _, digest in everything.records.values()]
         judge = Judge.choosing(
-            network.model, samples, network.work, records, self.options.task, self.options.head
+            network.model, samples, self.runner, records, self.options.task, self.options.head
         )
         ranges = dict.fromkeys(placement.readers, (0.0, 0.0)) | choose_ranges(everything, method) | given
         report: dict[str, Any] = {"source": "data", "samples": len(samples.all)}
@@ -155,6 +161,8 @@ class Calibrator:
         network, auto = self.network, self.options.method == "auto"
         fitted, held = set_aside(samples.all)
         held = [] if held == fitted else held
+        sampled = sorted(sorted(fitted, key=lambda sample: sample.digest)[:_MOST_FOR_MOMENTS])
+        rest = sorted(sorted(fitted, key=lambda sample: sample.digest)[_MOST_FOR_MOMENTS:])
         shapes = {key: ids.shape for family in families for key, ids in family.channels.items()}
         watch = Watch(
             tensors=tensors,
@@ -162,27 +170,39 @@ class Calibrator:
             channels={key: shapes.get(key, (1,)) for key in tensors} if auto else {},
             layers=[key for key in network.candidates if _is_ungrouped_or_conv(network, key)],
             covariances=auto,
-            samples=len(fitted),
+            samples=len(sampled),
         )
-        with observing(network.model, watch, self.options.workers) as observer:
-            first = observer.observe(counted(samples, fitted, self.options.progress, 0))
-            second = observer.observe(
-                counted(samples, held, self.options.progress, len(fitted)), moments=False
-            )
+        with observing(network.model, watch, self.options.workers, self.runner) as observer:
+
+            def observe(some: list[Sample], done: int, moments: bool) -> Statistics:
+                return observer.observe(
+                    counted(samples, some, self.options.progress, done), len(some), moments
+                )
+
+            first = observe(sampled, 0, moments=True)
+            first.merge(observe(rest, len(sampled), moments=False))
+            second = observe(held, len(fitted), moments=False)
             count = zoomed_crops_per_sample(len(samples.all), network.work) if auto else 0
             for statistics, some in ((first, fitted), (second, held)):
-                seen = observer.observe(zoomed_crops(samples.groups(some), count), moments=False)
+                seen = observer.observe(
+                    zoomed_crops(samples.groups(some), count), len(some) * count, moments=False
+                )
                 statistics.merge(Statistics(peaks=seen.peaks))
         return first, second
 
     def _plan(self, storage: Storage, inputs: Mapping[str, LayerInputs]) -> Quantization:
-        weights = {}
-        for key in self.network.candidates:
+        def rounded(key: str) -> QuantizedWeights:
             layer = self.network.layers[key]
             factors = storage.factors.get(name(layer.data), np.ones(1, np.float32))
             offsets = storage.offsets.get(name(layer.data), np.zeros(1, np.float32))
-            weights[key] = quantize_weights(layer, factors, offsets, inputs.get(key))
-        return Quantization(storage, weights)
+            return quantize_weights(layer, factors, offsets, inputs.get(key))
+
+        return Quantization(storage, self._by_layer(rounded, self.network.candidates))
+
+    def _by_layer(self, function: Callable[[str], T], keys: list[str]) -> dict[str, T]:
+        """Small layers would only take turns at Python's lock."""
+        results = self.runner.map(function, keys) if self.network.is_large else map(function, keys)
+        return dict(zip(keys, results, strict=True))
 
     def _needed(self) -> dict[str, str]:
         return {key: name(self.network.layers[key].data) for key in self.network.candidates}

@@ -16,16 +16,17 @@ from tensorkiln.options import Pool, Workers
 from tensorkiln.quantize.calibrate.observer import Observer, Watch
 from tensorkiln.quantize.calibrate.statistics import Statistics
 from tensorkiln.quantize.data.samples import Group
+from tensorkiln.quantize.runner import Runner
 
 _SHARE_BYTES = 64 << 20  # of samples, which wait in memory until a worker has run them
 
 
 @contextlib.contextmanager
 def observing(
-    model: ir.Model, watch: Watch, workers: Workers | None
+    model: ir.Model, watch: Watch, workers: Workers | None, runner: Runner
 ) -> Iterator[Observer | DistributedObserver]:
     if workers is None:
-        yield Observer(model, watch)
+        yield Observer(model, watch, runner)
         return
     store = TensorStore()
     graph = pack_graph(model, store)
@@ -40,13 +41,15 @@ class DistributedObserver:
     task: _Task
     pool: Pool
 
-    def observe(self, groups: Iterable[Group], moments: bool = True) -> Statistics:
+    def observe(self, groups: Iterable[Group], count: int, moments: bool = True) -> Statistics:
         statistics = Statistics()
-        for some in self.pool.map(dataclasses.replace(self.task, moments=moments), self._shares(groups)):
+        for some in self.pool.map(
+            dataclasses.replace(self.task, moments=moments), self._shares(groups, count)
+        ):
             statistics.merge(some)
         return statistics
 
-    def _shares(self, groups: Iterable[Group]) -> Iterator[list[Group]]:
+    def _shares(self, groups: Iterable[Group], count: int) -> Iterator[list[Group]]:
         """Whole groups, since each seeds the choice of its own patches."""
         share: list[Group] = []
         samples = size = 0
@@ -54,7 +57,7 @@ class DistributedObserver:
             share.append(group)
             samples += len(group.samples)
             size += sum(array.nbytes for array in group.feeds.values())
-            if samples * self.pool.size >= self.task.watch.samples or size >= _SHARE_BYTES:
+            if samples * self.pool.size >= count or size >= _SHARE_BYTES:
                 yield share
                 share, samples, size = [], 0, 0
         if share:
@@ -71,5 +74,5 @@ class _Task:
     moments: bool = True
 
     def __call__(self, groups: list[Group], threads: int) -> Statistics:
-        observer = Observer(unpack_graph(self.graph, self.tensors), self.watch, threads)
-        return observer.observe(groups, self.moments)
+        observer = Observer(unpack_graph(self.graph, self.tensors), self.watch, Runner(threads))
+        return observer.observe(groups, len(groups), self.moments)

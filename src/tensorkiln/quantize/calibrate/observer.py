@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 import numpy as np
 import onnx_ir as ir
@@ -13,12 +14,13 @@ import onnx_ir as ir
 from tensorkiln.backends.cpu import Run, compile_model
 from tensorkiln.engine.errors import CalibrationError, InputError
 from tensorkiln.engine.weights import Array
-from tensorkiln.graph import Builder, tidy
 from tensorkiln.graph.edit import with_outputs
 from tensorkiln.graph.query import activations, name
+from tensorkiln.quantize.calibrate.probe import Probe, make_probe
 from tensorkiln.quantize.calibrate.statistics import Histogram, Moments, Peaks, Statistics
 from tensorkiln.quantize.data.samples import Group
 from tensorkiln.quantize.layers import WeightedLayer
+from tensorkiln.quantize.runner import Runner
 
 _PIXEL_SCALES = (1 / 255, 1.0)
 
@@ -36,77 +38,105 @@ class Watch:
 
 
 class Observer:
-    """Tensors that are not watched are reduced inside the graph, so they are never all in memory at once."""
+    """Tensors are reduced inside the graph, so they are never all in memory, and need not leave a GPU."""
 
-    def __init__(self, model: ir.Model, watch: Watch, threads: int | None = None) -> None:
-        self._model, self._watch = model, watch
+    def __init__(self, model: ir.Model, watch: Watch, runner: Runner) -> None:
+        self._model, self._watch, self._runner = model, watch, runner
         found = (WeightedLayer.of(node) for node in model.graph if name(node) in watch.layers)
         self._layers = [layer for layer in found if isinstance(layer, WeightedLayer)]
-        self._watched = set(watch.tensors)
-        probe = with_outputs(model, watch.tensors)
-        reduced: dict[str, list[ir.Value]] = {}
-        for value in list(activations(probe.graph)):
-            if not value.is_graph_output() and (producer := value.producer()) is not None:
-                b = Builder.after(producer, name(value))
-                reduced[name(value)] = [b(kind, value, keepdims=0) for kind in ("ReduceMin", "ReduceMax")]
-                probe.graph.outputs.extend(reduced[name(value)])
-        tidy(probe)
-        self._reduced = {key: list(map(name, ends)) for key, ends in reduced.items()}
-        self._fetched = [
-            name(value) for value in activations(model.graph) if name(value) not in self._reduced
-        ]
-        self._run = compile_model(probe, threads=threads, keeps_memory=True)
+        self._tensors = [name(value) for value in activations(model.graph)]
+        self._watched = {key: watch.channels.get(key, (1,)) for key in watch.tensors}
 
-    def observe(self, groups: Iterable[Group], moments: bool = True) -> Statistics:
-        statistics = Statistics()
-        for group in groups:
-            results = {**group.feeds, **run_group(self._run, group)}
-            for key, (low, high) in self._reduced.items():
-                if not results[low] > results[high]:  # it is for an empty tensor
-                    statistics.widen(key, float(results[low]), float(results[high]))
-            for key in self._fetched:
-                self._add_tensor(statistics, key, group.real(results[key]), group)
-            for layer in self._layers if moments else ():
-                self._add_patches(statistics, layer, group.real(results[name(layer.data)]), group)
-            statistics.samples += len(group.samples)
+    def observe(self, groups: Iterable[Group], count: int, moments: bool = True) -> Statistics:
+        """`groups` hold about `count` samples."""
+        statistics, layers = Statistics(), self._layers if moments else []
+        if not count:
+            return statistics
+        whole = self._watch.tensors if self._watch.histograms else [name(layer.data) for layer in layers]
+        probe = make_probe(self._model, self._watched, whole)
+        with self._runner.running(probe.model, count) as run:
+
+            def look(group: Group) -> tuple[Statistics, dict[str, Array]]:
+                results = {**group.feeds, **run_group(run, group)}
+                found = self._statistics(probe, results, group)
+                arrays = ((layer, group.real(results[name(layer.data)])) for layer in layers)
+                return found, {
+                    each.name: self._patches(each, data, group) for each, data in arrays if data.size
+                }
+
+            with contextlib.closing(self._runner.map(look, groups)) as seen:
+                while wave := list(itertools.islice(seen, self._runner.lanes)):
+                    for found, _ in wave:
+                        statistics.merge(found)
+                    self._add_moments(statistics, [patches for _, patches in wave])
         return statistics
 
-    def _add_tensor(self, statistics: Statistics, key: str, array: Array, group: Group) -> None:
-        if not array.size:
-            return
+    def _statistics(self, probe: Probe, results: Mapping[str, Array], group: Group) -> Statistics:
+        statistics = Statistics(samples=len(group.samples))
+        for key in self._tensors:
+            if key in probe.extremes:
+                low, high = (float(results[name(end)]) for end in probe.extremes[key])
+                if not low > high:  # it is for an empty tensor
+                    statistics.extremes[key] = low, high
+            elif digest := probe.by_channel.get(key):
+                lows, highs, sums = (
+                    results[name(each)] for each in (digest.lows, digest.highs, digest.total)
+                )
+                if np.isnan(sums).any():
+                    self._require_finite(group)
+                if size := digest.count(results):
+                    ends = group.real(np.concatenate([lows, highs], axis=digest.axis))
+                    self._add_tensor(statistics, key, ends, size // len(lows) * len(ends), group)
+            elif (array := group.real(results[key])).size:
+                self._add_tensor(statistics, key, array, array.size, group)
+        for key in self._watched.keys() & statistics.extremes.keys() if self._watch.histograms else ():
+            low, high = statistics.extremes[key]
+            statistics.histograms.setdefault(key, Histogram()).add(group.real(results[key]), max(high, -low))
+        return statistics
+
+    def _add_tensor(self, statistics: Statistics, key: str, array: Array, size: int, group: Group) -> None:
+        """`array` has the same extremes in each sample and channel as the tensor, which has `size` values."""
         low, high = float(array.min()), float(array.max())
         watched = key in self._watched
         if math.isnan(high) or (watched and math.isinf(high - low)):
-            self._explain(group)
-        statistics.widen(key, low, high)
-        if watched and (peak := max(high, -low)) > statistics.records.get(key, (0.0, b""))[0]:
+            self._require_finite(group)
+        statistics.extremes[key] = low, high
+        if watched and (peak := max(high, -low)) > 0:
             by_row = array.shape[:1] == (len(group.samples),) and len(array) > 1
             row = int(np.abs(array).reshape(len(array), -1).max(axis=1).argmax()) if by_row else 0
             statistics.records[key] = peak, group.samples[row].digest
-        if watched and self._watch.histograms:
-            statistics.histograms.setdefault(key, Histogram()).add(array, max(high, -low))
         if (channels := self._watch.channels.get(key)) is not None:
             channels = channels if math.prod(channels) > 1 else (1,) * array.ndim
-            statistics.merge(Statistics(peaks={key: Peaks.of(array, channels, len(group.samples))}))
+            statistics.peaks[key] = peaks = Peaks.of(array, channels, len(group.samples))
+            peaks.values = size // math.prod(channels)
             if key in group.feeds:
-                statistics.merge(Statistics(exact_scales={key: _exact_scales(array, low, high)}))
+                statistics.exact_scales[key] = _exact_scales(array, low, high)
 
-    def _add_patches(self, statistics: Statistics, layer: WeightedLayer, data: Array, group: Group) -> None:
-        if not data.size:
-            return
+    def _patches(self, layer: WeightedLayer, data: Array, group: Group) -> Array:
         columns = layer.weight.size // layer.weight.shape[layer.weight_axis] * layer.groups
         total = min(max((1 << 23) // columns, 8192), 65536) if self._watch.covariances else 4096
         count = max(total * len(group.samples) // self._watch.samples, 4)
-        patches = layer.patches(data, count, np.random.default_rng(group.seed))
-        if layer.name not in statistics.moments:
-            statistics.moments[layer.name] = Moments.around(patches, self._watch.covariances)
-        statistics.moments[layer.name].add(patches)
+        return layer.patches(data, count, np.random.default_rng(group.seed))
 
-    def _explain(self, group: Group) -> NoReturn:
-        """Finds the first tensor that is not finite, and the sample that made it so."""
-        names = [name(value) for value in activations(self._model.graph)]
+    def _add_moments(self, statistics: Statistics, wave: list[dict[str, Array]]) -> None:
+        """Layers go side by side. Each takes its samples in order, so that its sums always round alike."""
+
+        def add(key: str) -> Moments | None:
+            moments = statistics.moments.get(key)
+            for patches in (each[key] for each in wave if key in each):
+                moments = moments or Moments.around(patches, self._watch.covariances)
+                moments.add(patches)
+            return moments
+
+        keys = list(dict.fromkeys(key for each in wave for key in each))
+        statistics.moments.update(zip(keys, filter(None, list(self._runner.map(add, keys))), strict=True))
+
+    def _require_finite(self, group: Group) -> None:
+        """Names the first tensor that is not finite, and the sample that made it so."""
+        names = self._tensors
         results = {**group.feeds, **compile_model(with_outputs(self._model, names))(group.feeds)}
-        key = next((key for key in names if not np.isfinite(results[key]).all()), names[-1])
+        if (key := next((key for key in names if not np.isfinite(results[key]).all()), None)) is None:
+            return
         array, row = results[key], 0
         if array.shape[:1] == (group.rows,):
             row = int(np.isfinite(array).reshape(group.rows, -1).all(axis=1).argmin())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import itertools
 import tempfile
@@ -19,7 +21,8 @@ from tensorkiln.engine.progress import Progress
 from tensorkiln.engine.schema import ShapeRange, TensorSpec
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph.query import name, op
-from tensorkiln.quantize.data.sources import Batch, Feeds, read_batches
+from tensorkiln.quantize.data.sources import Batch, Feeds, decoding_threads, read_batches
+from tensorkiln.runtime.overlap import overlapped
 from tensorkiln.vision.preprocess import Preprocess
 
 _RUN_BYTES = 1 << 16  # samples smaller than this share a run, where the batch is dynamic
@@ -117,9 +120,10 @@ class Samples:
         for _, alike in itertools.groupby(samples, key=lambda sample: sample.shapes):
             pending = list(alike)
             fewest, most = self._rows_in_a_run(pending[0])
+            stream = self._loaded(pending)
             for start in range(0, len(pending), most):
                 members = pending[start : start + most]
-                loaded = [self._load(sample) for sample in members]
+                loaded = list(itertools.islice(stream, len(members)))
                 loaded += [loaded[-1]] * (fewest - len(loaded))
                 feeds = loaded[0]
                 if len(loaded) > 1:
@@ -194,7 +198,7 @@ class Samples:
     def _keep(self, label: str, feeds: Feeds, image: Path | None) -> Sample:
         digest = hashlib.sha256()
         for array in feeds.values():
-            digest.update(array.tobytes())
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         is_full = self._spool is not None and self._spool.tell() >= _SPOOLED_IMAGE_BYTES
         offset = None if image and is_full else self._write(feeds.values())
         shapes = tuple(array.shape for array in feeds.values())
@@ -215,13 +219,21 @@ class Samples:
             ) from error
         return offset
 
-    def _load(self, sample: Sample) -> Feeds:
-        if sample.offset is None:
-            assert sample.image is not None
-            spec = self.inputs[0]
-            return {spec.name: self._preprocess.apply(sample.image, spec).reshape(sample.shapes[0])}
+    def _loaded(self, samples: Sequence[Sample]) -> Iterator[Feeds]:
+        """Images that the spool had no room for are decoded ahead, on all cores."""
+        jobs = (functools.partial(self._decode, sample) for sample in samples if sample.offset is None)
+        with contextlib.closing(overlapped(jobs, decoding_threads())) as decoded:
+            for sample in samples:
+                yield next(decoded) if sample.offset is None else self._read(sample, sample.offset)
+
+    def _decode(self, sample: Sample) -> Feeds:
+        assert sample.image is not None
+        spec = self.inputs[0]
+        return {spec.name: self._preprocess.apply(sample.image, spec).reshape(sample.shapes[0])}
+
+    def _read(self, sample: Sample, offset: int) -> Feeds:
         assert self._spool is not None
-        self._spool.seek(sample.offset)
+        self._spool.seek(offset)
         return {
             spec.name: np.fromfile(self._spool, spec.dtype, int(np.prod(shape))).reshape(shape)
             for spec, shape in zip(self.inputs, sample.shapes, strict=True)

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorkiln.engine.cores import usable_cores
 from tensorkiln.engine.errors import CalibrationError, InputError, KilnError, did_you_mean
 from tensorkiln.engine.progress import warn
 from tensorkiln.engine.protection import note_read
@@ -77,7 +78,7 @@ def read_batches(data: object, inputs: Sequence[TensorSpec], preprocess: Preproc
             yield from (Batch(label, _named_arrays(item, inputs, label)) for label, item in items)
             continue
         jobs = (functools.partial(_decode, Path(label), inputs, preprocess) for label, _ in items)
-        for decoded in overlapped(jobs, min(os.cpu_count() or 1, _MOST_THREADS)):
+        for decoded in overlapped(jobs, decoding_threads()):
             if isinstance(decoded, Batch):
                 yield decoded
             else:
@@ -86,6 +87,10 @@ def read_batches(data: object, inputs: Sequence[TensorSpec], preprocess: Preproc
         more = f" And {len(skipped) - 5} more." if len(skipped) > 5 else ""
         count = "1 image was" if len(skipped) == 1 else f"{len(skipped)} images were"
         warn(f"{count} skipped. {' '.join(skipped[:5])}{more}")
+
+
+def decoding_threads() -> int:
+    return min(usable_cores(), _MOST_THREADS)
 
 
 def _decode(image: Path, inputs: Sequence[TensorSpec], preprocess: Preprocess) -> Batch | str:

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.backends.cpu import compile_model
 from tensorkiln.backends.subgraph import piece_of
 from tensorkiln.engine.progress import Progress
 from tensorkiln.engine.weights import Array
@@ -24,6 +23,7 @@ from tensorkiln.graph.query import constant, name, op, operand, outer_inputs
 from tensorkiln.quantize.data.samples import Samples, set_aside
 from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.qdq.emit import stored_form
+from tensorkiln.quantize.runner import Runner
 
 _MOST_SAMPLES = 24
 _FEWEST_SAMPLES = 4
@@ -33,7 +33,12 @@ _FEWEST_VALUES = 256  # in a channel, for its mean to say more than its noise
 
 
 def correct_biases(
-    network: Network, model: ir.Model, layers: frozenset[str], samples: Samples, progress: Progress
+    network: Network,
+    model: ir.Model,
+    layers: frozenset[str],
+    samples: Samples,
+    runner: Runner,
+    progress: Progress,
 ) -> ir.Model | None:
     """A copy of the portable graph `model` with new biases. None if too few samples fit in memory."""
     fitted = set_aside(samples.all)[0]
@@ -51,14 +56,14 @@ def correct_biases(
         return None
     some = sorted(sorted(fitted, key=lambda sample: sample.digest)[:count])
     states = [dict(group.feeds) for group in samples.groups(some)]
-    wanted = _true_means(network.model, outputs, states)
+    wanted = _true_means(network.model, outputs, states, runner)
     model = model.clone()
     shifts = {}
     for done, (piece, last, kept) in enumerate(_pieces(model, outputs)):
         progress("Correcting biases", done, len(outputs))
-        run, key = compile_model(piece), name(last.outputs[0])
-        for index, state in enumerate(states):
-            states[index] = {k: v for k, v in {**state, **run(state)}.items() if k in kept or k == key}
+        key = name(last.outputs[0])
+        for index, results in enumerate(runner.map(runner.on_cpu(piece, len(states)), states)):
+            states[index] = {k: v for k, v in (states[index] | results).items() if k in kept or k == key}
         factors, offsets = stored_form(last.outputs[0]) or (np.ones(1), np.zeros(1))
         found = np.mean([_means(state[key]) for state in states], axis=0)
         shift = (wanted[key] - offsets.reshape(-1)) / factors.reshape(-1) - found
@@ -78,11 +83,12 @@ def _means(array: Array) -> Array:
     )
 
 
-def _true_means(source: ir.Model, outputs: set[str], feeds: list[dict[str, Array]]) -> dict[str, Array]:
-    run, totals = compile_model(with_outputs(source, sorted(outputs))), dict.fromkeys(outputs, np.zeros(1))
-    for results in map(run, feeds):
-        totals = {key: total + _means(results[key]) / len(feeds) for key, total in totals.items()}
-    return totals
+def _true_means(
+    source: ir.Model, outputs: set[str], feeds: list[dict[str, Array]], runner: Runner
+) -> dict[str, Array]:
+    run = runner.on_cpu(with_outputs(source, sorted(outputs)), len(feeds))
+    means = list(runner.map(lambda one: {k: _means(v) for k, v in run(one).items() if k in outputs}, feeds))
+    return {key: np.mean([each[key] for each in means], axis=0) for key in outputs}
 
 
 def _pieces(model: ir.Model, ends: set[str]) -> Iterator[tuple[ir.Model, ir.Node, set[str]]]:

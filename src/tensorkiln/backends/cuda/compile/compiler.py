@@ -21,6 +21,7 @@ from tensorkiln.backends.cuda.compile import cache, nvrtc
 from tensorkiln.backends.cuda.compile.disk_space import require_disk_space
 from tensorkiln.backends.cuda.kernels import gemm
 from tensorkiln.backends.cuda.targets import triton_versions
+from tensorkiln.engine.cores import usable_cores
 from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.memory import available_host_memory
 from tensorkiln.engine.progress import Progress
@@ -116,7 +117,7 @@ class _Backlog:
 
 
 def _worker_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return max(1, min(cores, 32, (available_host_memory() or cores * _WORKER_BYTES) // _WORKER_BYTES))
 
 
