@@ -43,7 +43,7 @@ def _seeded(name, data, folder):
 
 
 def _ssd(data, folder, **ends):
-    """Converted ahead of the timed build. The graph is frozen for one image, so a batch leaves out its NMS."""
+    """Converted ahead of the timed build. It is frozen for one image, so a batch leaves out its NMS."""
     if not (path := folder / f"ssd{'-network' * bool(ends)}.onnx").exists():
         ir.save(read_model(data / "models/ssd_mobilenet_person_cat_dog.pb", **ends).model, path)
     return path
@@ -127,7 +127,8 @@ def compare(name, batch, paths):
         slow, fast = map(min, zip(*rounds, strict=True))
         share = integers.report["int8_mac_fraction"]
     print(
-        f"{name} at batch {batch}: FP16 {slow:.0f} µs, INT8 {fast:.0f} µs, {slow / fast:.2f}×, {share:.0%} in INT8"
+        f"{name} at batch {batch}: FP16 {slow:.0f} µs, INT8 {fast:.0f} µs, {slow / fast:.2f}×, "
+        f"{share:.0%} in INT8"
     )
 
 

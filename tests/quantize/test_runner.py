@@ -1,6 +1,5 @@
 """Calibration and the guard give the same engine on any number of cores, and the same ranges on a GPU."""
 
-import numpy as np
 import pytest
 import threadpoolctl
 
