@@ -1,5 +1,7 @@
 #include "engine/tensor.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -152,10 +154,14 @@ int64_t count(const Shape& shape) {
 }
 
 Tensor Tensor::allocate(const DType* dtype, Shape shape) {
-    constexpr std::align_val_t kAlignment{64};
+    constexpr size_t kHugePage = 2 << 20;
     Tensor tensor{dtype, std::move(shape)};
-    tensor.data = ::operator new(tensor.bytes(), kAlignment);
-    tensor.owner.reset(tensor.data, [](void* data) { ::operator delete(data, kAlignment); });
+    const bool is_large = tensor.bytes() >= 2 * kHugePage;
+    const std::align_val_t alignment{is_large ? kHugePage : 64};
+    tensor.data = ::operator new(tensor.bytes(), alignment);
+    tensor.owner.reset(tensor.data, [alignment](void* data) { ::operator delete(data, alignment); });
+    // Faults on small pages take a third of the time of a load. The system may decline this advice.
+    if (is_large) madvise(tensor.data, tensor.bytes() / kHugePage * kHugePage, MADV_HUGEPAGE);
     return tensor;
 }
 
