@@ -9,7 +9,7 @@ import pytest
 from tensorkiln import graph
 from tensorkiln.backends.cuda.codegen.triton import source
 from tensorkiln.backends.cuda.lowering import walker
-from tensorkiln.backends.cuda.lowering.ops import scans, sorting
+from tensorkiln.backends.cuda.lowering.ops import scans, shortlists, sorting
 from tensorkiln.engine.cuda_plan import GpuSegment
 from tensorkiln.engine.errors import InputError
 from tensorkiln.graph import recipes
@@ -26,6 +26,7 @@ def in_miniature():
             sorting, _ONE_PASS=16, _FIRST_RUN=8, _MERGED_AT_ONCE=4, _MERGED_AT_LAST=4, _SHORT_LIST=8
         ),
         mock.patch.multiple(scans, _ONE_BLOCK=16, _CHUNK=8, _STRIDED_CHUNK=4, _FEW_CHUNKS=3),
+        mock.patch.multiple(shortlists, _ROOM=24, _BUCKETS=8, _RANK=6, _BOXES_AT_ONCE=16),
         mock.patch.object(source, "_MOST_SPARE_BLOCKS", 2),
     ):
         yield
@@ -236,6 +237,59 @@ def test_an_image_with_nothing_leaves_the_others_alone(gpu):
 
     scores = noise(3, 30, 2) - np.array([0, 9, 1], np.float32)[:, None, None]
     agrees(function, crowd(3, 30), scores, exactly=True)
+
+
+def best_by_class(boxes, scores, rule):
+    """Suppresses each class by itself on ONNX Runtime, and then takes each image's best in NumPy."""
+    settings = [rule.keep], [rule.overlap_above], [rule.score_above]
+    turned = np.ascontiguousarray(scores.transpose(0, 2, 1))
+    model = model_of(lambda b, *given: b("NonMaxSuppression", *given, *settings), boxes, turned)
+    (kept,) = on_onnx_runtime(model, boxes, turned)
+    rows = sorted((-turned[tuple(row)], *row) for row in kept.tolist())
+    return [
+        [(label, boxes[image, box].tolist(), -score) for score, owner, label, box in rows if owner == image][
+            : rule.keep
+        ]
+        for image in range(len(boxes))
+    ]
+
+
+def assert_best_of_each_image(boxes, scores, rule):
+    def function(b, boxes, scores):
+        found = recipes.suppress(b, boxes, scores, rule)
+        return [found.count(b, keepdims=False), found.classes, found.boxes, found.scores]
+
+    model = model_of(function, (boxes, ("batch", *boxes.shape[1:])), (scores, ("batch", *scores.shape[1:])))
+    with running(model) as call:
+        (segment,) = call.plan.segments
+        assert not segment.late_conditions  # so a call need not wait
+        counts, *columns = found = call(boxes, scores)
+    assert_same(found, on_onnx_runtime(model, boxes, scores), 0)
+    lists = [
+        list(zip(*(column[image, :count].tolist() for column in columns), strict=True))
+        for image, count in enumerate(counts)
+    ]
+    assert lists == best_by_class(boxes, scores, rule)
+
+
+def hard_images(count, classes):
+    """Images that are ordinary, have best boxes that coincide, equal scores, few candidates, and none."""
+    boxes, scores = crowd(5, count), np.round(noise(5, count, classes), 2)
+    boxes[1, : count * 3 // 4], scores[1, : count * 3 // 4, 0] = boxes[1, 0], 9 + noise(count * 3 // 4)
+    scores[2], scores[3, 2:], scores[4] = 1, np.nan, -9
+    return boxes, scores
+
+
+def test_the_best_boxes_of_an_image_are_exact_though_its_shortlist_runs_out(gpu, in_miniature):
+    assert_best_of_each_image(*hard_images(21, 3), recipes.Suppression(4, -0.5, 0.3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("count", "classes", "keep"), [(30_001, 37, 100), (50_000, 1, 300), (700, 90, 200), (9000, 3, 600)]
+)
+def test_the_best_boxes_of_many(count, classes, keep):
+    assert_best_of_each_image(*hard_images(count, classes), recipes.Suppression(keep, -0.5, 0.5))
 
 
 @pytest.mark.parametrize(

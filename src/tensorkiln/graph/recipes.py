@@ -15,6 +15,9 @@ from tensorkiln.graph.query import dims, rank
 _INT64, _FLOAT = int(ir.DataType.INT64), int(ir.DataType.FLOAT)
 NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 LOWEST = np.finfo(np.float32).min
+# A mark on a NonMaxSuppression, which is stored with the engine's graph. Of all the classes of an image, only
+# as many boxes are read as one class may keep: the best, in any order. A back end may leave the others out.
+BEST_OF_IMAGE = "tensorkiln.best_of_image"
 
 
 def reorg(b: Builder, x: ir.Value, stride: int) -> ir.Value:
@@ -140,11 +143,9 @@ def suppress(b: Builder, boxes: ir.Value, scores: ir.Value, rule: Suppression) -
     if 0 < rule.candidates < (size if isinstance(size := (dims(scores) or (None,))[-1], int) else np.inf):
         best, places = b.several(2, "TopK", scores, b("Min", count, [rule.candidates]), axis=2)
         scores = b("ScatterElements", b("Expand", LOWEST, b("Shape", scores)), places, best, axis=2)
-    survivors = _survivors(b, boxes, scores, rule, shared=shared)
-    padded = b("Pad", b("Flatten", survivors), [0, 0, 0, rule.keep], LOWEST)
-    best, places = b.several(2, "TopK", padded, [rule.keep], axis=1)
-    valid = b("Greater", best, LOWEST)
-    places = b("Mul", places, b("Cast", valid, to=_INT64))
+    valid, best, places = _best_of_each(
+        b, scores, *_survivors(b, boxes, scores, rule, shared=shared), rule.keep
+    )
     rows = b("Unsqueeze", b("Mod", places, count) if shared else places, [2])
     chosen = b("GatherElements", boxes, b("Expand", rows, [1, 1, 4]), axis=1)
     return Detections(
@@ -155,8 +156,35 @@ def suppress(b: Builder, boxes: ir.Value, scores: ir.Value, rule: Suppression) -
     )
 
 
-def _survivors(b: Builder, boxes: ir.Value, scores: ir.Value, rule: Suppression, *, shared: bool) -> ir.Value:
-    """`scores`, [batch, classes, boxes], with the lowest number in place of each box that is suppressed."""
+def _best_of_each(
+    b: Builder, scores: ir.Value, values: ir.Value, flat: ir.Value, keep: int
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """From the survivors' `values` and `flat` places in `scores`, each image's best, as [batch, keep].
+
+    Gives which of them exist, their scores, and their places within the image, which are 0 for the others.
+    """
+    batch, each = b("Shape", scores, end=1), b("ReduceProd", b("Shape", scores, start=1))
+    images = b("Cast", b("Div", flat, each), to=int(ir.DataType.INT32))
+    zeros, ones = b("Expand", np.int32(0), batch), b("Expand", np.int32(1), b("Shape", images))
+    counts = b("Cast", b("ScatterElements", zeros, images, ones, reduction="add"), to=_INT64)
+
+    # One more survivor, which sorts last, leaves something to read when there are none.
+    values = b("Concat", values, np.array([LOWEST]), axis=0)
+    places = b("Concat", b("Mod", flat, each), [0], axis=0)
+    images = b("Concat", images, np.array([2**31 - 1], np.int32), axis=0)
+    _, by_score = b.several(2, "TopK", values, b("Shape", values))
+    _, by_image = b.several(2, "TopK", b("Gather", images, by_score), b("Shape", values), largest=0)
+
+    slots, starts = np.arange(keep, dtype=np.int64), b("Unsqueeze", b("CumSum", counts, 0, exclusive=1), [1])
+    valid = b("Less", slots, b("Unsqueeze", counts, [1]))
+    rows = b("Gather", by_score, b("Gather", by_image, b("Where", valid, b("Add", starts, slots), -1)))
+    return valid, b("Gather", values, rows), b("Gather", places, rows)
+
+
+def _survivors(
+    b: Builder, boxes: ir.Value, scores: ir.Value, rule: Suppression, *, shared: bool
+) -> tuple[ir.Value, ir.Value]:
+    """The scores of the boxes that are not suppressed, and their flat places in [batch, classes, boxes]."""
     shape = b("Shape", scores)
     if rule.inverted_are_empty:
         near, far = halves(b, boxes)
@@ -175,5 +203,10 @@ def _survivors(b: Builder, boxes: ir.Value, scores: ir.Value, rule: Suppression,
         scores = b("Reshape", scores, b("Concat", [-1, 1], count, axis=0))
     overlap, floor = min(max(rule.overlap_above, 0.0), 1.0), max(rule.score_above, float(LOWEST))
     kept = b("NonMaxSuppression", boxes, scores, [rule.keep], [float(overlap)], [float(floor)])
-    marked = b("ScatterND", b("Expand", LOWEST, b("Shape", scores)), kept, b("GatherND", scores, kept))
-    return b("Reshape", marked, shape)
+    if shared:
+        b.nodes[-1].metadata_props[BEST_OF_IMAGE] = "1"
+    image, label, box = (b("Gather", kept, column, axis=1) for column in range(3))
+    classes, length = (b("Gather", b("Shape", scores), axis) for axis in (1, 2))
+    return b("GatherND", scores, kept), b(
+        "Add", b("Mul", b("Add", b("Mul", image, classes), label), length), box
+    )

@@ -220,7 +220,8 @@ class Attention(Step):
 class Routine(Step):
     """Each block calls `function` of the hand-written Triton source `library`. The one axis numbers blocks.
 
-    Every tensor among the arguments is dense. Those in `outputs` are written, and the others only read.
+    A tensor argument is the address of its memory. Those in `outputs` are written, and the others only read.
+    Outputs that are also in `updates` hold values of an earlier step, and are changed in place.
     """
 
     takes_epilogue: ClassVar[bool] = False
@@ -229,6 +230,7 @@ class Routine(Step):
     function: str
     arguments: tuple[Argument, ...]
     outputs: tuple[Stored, ...]
+    updates: tuple[Stored, ...] = ()
     warps: int = 4
     stores: list[Store] = field(default_factory=list)
 
@@ -238,7 +240,7 @@ class Routine(Step):
     def reads(self) -> list[Stored]:
         given = (each for each in self.arguments if isinstance(each, Stored) and each not in self.outputs)
         sizes = [self.size, *(each for each in self.arguments if isinstance(each, Expr))]
-        return list(dict.fromkeys([*given, *holders(sizes)]))
+        return list(dict.fromkeys([*given, *self.updates, *holders(sizes)]))
 
     def writes(self) -> list[Stored]:
         return list(self.outputs)

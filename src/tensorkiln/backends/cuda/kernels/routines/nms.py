@@ -37,9 +37,10 @@ def too_alike(top, left, bottom, right, other_top, other_left, other_bottom, oth
 def suppress(
     keys, lengths, boxes, overlap, wanted, kept, kept_boxes, totals, row, image, longest, count, room
 ):
-    """Walks the `lengths[row]` candidates of one class of one image, and keeps at most `wanted` of them.
+    """Walks the `lengths[row]` candidates of one image, and keeps at most `wanted` of them.
 
-    A key's low bits say which of the image's `count` boxes it is. A box is (top, left, bottom, right).
+    A key's low bits hold class * `count` + box, and only boxes of one class suppress each other. A box is
+    (top, left, bottom, right).
     """
     tile: tl.constexpr = 64
     keys += row * longest
@@ -52,17 +53,20 @@ def suppress(
     while (start < length) & (found < most):
         valid = start + lane < length
         index = 0x7FFFFFFF - tl.load(keys + start + lane, valid, 0).to(tl.int32)
-        top, left, bottom, right = read_boxes(boxes, index, valid)
+        label = index // count
+        top, left, bottom, right = read_boxes(boxes, index % count, valid)
         hits = tl.full((tile, tile), 0, tl.int32)
         for first in range(0, found, tile):
             a, b, c, d = read_boxes(kept_boxes, first + lane, first + lane < found)
-            hits |= too_alike(a, b, c, d, top, left, bottom, right, limit)
+            other = tl.load(kept + first + lane, first + lane < found, 0) // count
+            alike = too_alike(a, b, c, d, top, left, bottom, right, limit)
+            hits |= tl.where(other[:, None] == label[None, :], alike, 0)
         free = (valid & (tl.max(hits, 0) == 0)).to(tl.int32)
 
         # Within the tile a box is kept if no kept one before it overlaps it. Each round settles at least one
         # more box, and a round that changes nothing has settled them all.
         rivals = too_alike(top, left, bottom, right, top, left, bottom, right, limit)
-        rivals = tl.where(lane[:, None] < lane[None, :], rivals, 0)
+        rivals = tl.where((lane[:, None] < lane[None, :]) & (label[:, None] == label[None, :]), rivals, 0)
         alive, changed = free, tl.max(free, 0)
         while changed > 0:
             now = free & (1 - tl.max(rivals & alive[:, None], 0))

@@ -1,13 +1,27 @@
-"""Greedy non-maximum suppression: threshold the scores, sort them, and give each image and class a block."""
+"""Greedy non-maximum suppression: threshold the scores, sort them, and walk down each list in one block.
+
+A list holds one class of one image, or all its classes if only the image's best boxes are read.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensorkiln.backends.cuda.ir.counts import capacity
-from tensorkiln.backends.cuda.ir.index import Expr, Index, Var, clamp, expr, minimum, product
+from tensorkiln.backends.cuda.ir.counts import capacity, is_counted
+from tensorkiln.backends.cuda.ir.index import (
+    Expr,
+    Index,
+    Var,
+    clamp,
+    expr,
+    highest,
+    maximum,
+    minimum,
+    product,
+)
 from tensorkiln.backends.cuda.ir.scalar import (
     Scalar,
     apply,
@@ -15,22 +29,27 @@ from tensorkiln.backends.cuda.ir.scalar import (
     cast,
     clip,
     literal,
+    load,
     position,
+    select,
     within,
 )
-from tensorkiln.backends.cuda.ir.steps import Argument, Routine
+from tensorkiln.backends.cuda.ir.steps import Routine
 from tensorkiln.backends.cuda.ir.storage import Stored, dense
 from tensorkiln.backends.cuda.kernels.routines import library
 from tensorkiln.backends.cuda.lowering.builder import Builder
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
 from tensorkiln.backends.cuda.lowering.ops.scans import compact, coordinates, nonzero_indices
-from tensorkiln.backends.cuda.lowering.ops.sorting import key_of, losing_key, sort
+from tensorkiln.backends.cuda.lowering.ops.shortlists import Shortlists
+from tensorkiln.backends.cuda.lowering.ops.sorting import key_of, sort, sort_rows
 from tensorkiln.backends.cuda.lowering.shape_values import elements_of
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, read
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.query import attribute, integers, is_op, operand, subgraphs
+from tensorkiln.graph.recipes import BEST_OF_IMAGE
 
 _ALL = 2**31 - 1
+_FEW = 512  # boxes kept for an image: for more, a block for each class is faster
 
 
 @lowers("NonMaxSuppression")
@@ -40,33 +59,82 @@ def non_max_suppression(node: Node) -> Tensor:
     for size, wanted in zip(node[0].shape, (images, count, expr(4)), strict=True):
         builder.require_equal(size, wanted, f"{node.label} needs one box of 4 numbers for each score.")
     boxes = _corners(node, node[0].view((images, count, 4), lambda index: index))
-    most, room = _most_kept(node, count)
-    overlap = _setting(node, 3) or literal(0)
-    keys, lengths = _candidates(node, builder.cheap(scores))
-
-    kept = dense((images, classes, room), DType.INT32)
-    outputs = (kept, dense((*kept.shape, expr(4)), DType.FLOAT32), dense(kept.shape[:2], DType.INT32))
-    inputs = (keys, lengths, boxes, Tensor((), lambda _: overlap), Tensor((), lambda _: most))
-    row = Var("row", images * classes)
-    sizes = (expr(row), expr(row) // classes, keys.shape[-1], count, room)
-    arguments: tuple[Argument, ...] = (*map(builder.dense, inputs), *outputs, *sizes)
-    builder.add(
-        Routine(
-            axes=(row,),
-            library=library("nms"),
-            function="suppress",
-            arguments=arguments,
-            outputs=outputs,
-            warps=16 if row.extent.usual <= 128 else 4,
-        )
-    )
-    winners, (found, place) = read(kept), _filled_slots(builder, outputs[2], room)
+    scores, floor = builder.cheap(scores), _setting(node, 4)
+    together = classes == 1 or BEST_OF_IMAGE in node.source.metadata_props
+    most, room = _most_kept(node, classes * count)
+    together = together and floor is not None and highest(room) <= _FEW and not is_counted(*scores.shape)
+    if not together:
+        most, room = _most_kept(node, count)
+    settings = (Tensor((), lambda _: _setting(node, 3) or literal(0)), Tensor((), lambda _: most))
+    walk = _Walk(builder, builder.dense(boxes), tuple(map(builder.dense, settings)), count, room)
+    if together:
+        assert floor is not None
+        winners, totals = _best_first(walk, Shortlists(builder, scores, floor), most)
+    else:
+        kept, totals = walk.over(*_candidates(node, scores))
+        winners = read(kept)
+    found, place = _filled_slots(builder, totals, room)
 
     def at(index: Index) -> Scalar:
-        slot = place(index[0])
-        return coordinates((*slot[:2], as_position(winners.at(slot))), index[1])
+        image, group, _ = slot = place(index[0])
+        winner = as_position(winners.at(slot))
+        divisor = maximum(count, 1)
+        named = (winner // divisor, winner % divisor) if together and classes != 1 else (group, winner)
+        return coordinates((image, *named), index[1])
 
     return Tensor((found, expr(3)), at)
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """The greedy walk down sorted candidates. `settings` are the overlap, and the most boxes to keep."""
+
+    builder: Builder
+    boxes: Stored
+    settings: tuple[Stored, ...]
+    count: Expr
+    room: Expr
+
+    def over(self, keys: Tensor, lengths: Tensor) -> tuple[Stored, Stored]:
+        """For each of the [images, groups] lists of keys, the indices that it keeps, and how many."""
+        (images, groups), builder = lengths.shape, self.builder
+        kept, totals = dense((images, groups, self.room), DType.INT32), dense(lengths.shape, DType.INT32)
+        outputs = (kept, dense((*kept.shape, expr(4)), DType.FLOAT32), totals)
+        inputs = (builder.dense(keys), builder.dense(lengths), self.boxes, *self.settings)
+        row = Var("row", images * groups)
+        sizes = (expr(row), expr(row) // groups, keys.shape[-1], self.count, self.room)
+        builder.add(
+            Routine(
+                axes=(row,),
+                library=library("nms"),
+                function="suppress",
+                arguments=(*inputs, *outputs, *sizes),
+                outputs=outputs,
+                warps=16 if row.extent.usual <= 128 else 4,
+            )
+        )
+        return kept, totals
+
+
+def _best_first(walk: _Walk, lists: Shortlists, most: Scalar) -> tuple[Tensor, Stored]:
+    """Walks all classes of an image together, which ends as soon as the image has its boxes.
+
+    That is nearly always within the best few candidates. An image for which it is not is walked again with
+    all of them, so the result is exact either way.
+    """
+    if lists.all_are_few:
+        kept, totals = walk.over(*lists.everything())
+        return read(kept), totals
+    keys, lengths, partial = lists.best()
+    kept, totals = walk.over(keys, lengths)
+    lacking = Tensor(totals.shape, lambda at: select(partial.at(at), apply("lt", load(totals, at), most), 0))
+    again = walk.builder.keep(lacking)
+    all_kept, all_totals = walk.over(*lists.everything(only=again))
+
+    def either(second: Stored, first: Stored) -> Tensor:
+        return Tensor(first.shape, lambda at: select(again.at(at[:2]), load(second, at), load(first, at)))
+
+    return either(all_kept, kept), walk.builder.dense(either(all_totals, totals))
 
 
 def _filled_slots(builder: Builder, totals: Stored, room: Expr) -> tuple[Expr, Callable[[Expr], Index]]:
@@ -139,12 +207,4 @@ def _candidates(node: Node, scores: Tensor) -> tuple[Tensor, Tensor]:
     packed, lengths = map(
         read, compact(builder, scores.map(lambda score: apply("gt", score, floor)), keys.at)
     )
-    longest = builder.count(
-        builder.reduce("max", (), lead, lambda _, row: lengths.at(row)).element, keys.shape[2]
-    )
-
-    def padded(index: Index) -> Scalar:
-        real = as_position(lengths.at(index[:2])) - 1 - index[2]
-        return within([real], packed.at(index), losing_key(index[2]))
-
-    return sort(builder, Tensor((*lead, longest), padded), longest), lengths
+    return sort_rows(builder, packed, lengths), lengths

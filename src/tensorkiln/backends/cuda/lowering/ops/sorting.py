@@ -65,7 +65,10 @@ def sort(builder: Builder, keys: Tensor, wanted: Expr) -> Tensor:
     while highest(length) > _ONE_PASS if run == 1 else length.usual > run * _MERGED_AT_LAST:
         runs = _FIRST_RUN if run == 1 else _MERGED_AT_ONCE
         start = expr(keys.axes[-1]) // (run * runs) * (run * runs)
-        keys, run = _merge(builder, keys, run, start, expr(runs), length), run * runs
+        keys, run = (
+            _merge(builder, keys, run, start, minimum(runs, ceil_div(length, run)), length),
+            run * runs,
+        )
     return _merge(builder, keys, run, expr(0), ceil_div(length, run), wanted)
 
 
@@ -114,6 +117,18 @@ def largest_keys(
         )
 
     return sort(builder, Tensor(replaced(keys.shape, -1, best.shape[-1] * members), candidate), wanted)
+
+
+def sort_rows(builder: Builder, keys: Tensor, lengths: Tensor, usual: int | None = None) -> Tensor:
+    """Sorts the first `lengths` keys of each row. The work follows the longest row, not the room for it."""
+    most = builder.reduce("max", (), lengths.shape, lambda _, row: lengths.at(row))
+    longest = builder.count(most.element, keys.shape[-1], usual)
+
+    def padded(index: Index) -> Scalar:
+        real = as_position(lengths.at(index[:-1])) - 1 - index[-1]
+        return within([real], keys.at(index), losing_key(index[-1]))
+
+    return sort(builder, Tensor((*lengths.shape, longest), padded), longest)
 
 
 @lowers("TopK")
