@@ -1,19 +1,21 @@
 """`tensorkiln serve` beside calls in one process: `python -m benchmarks.serving ENGINE`.
 
 Each client is a thread that sends one sample at a time, with NVIDIA's tritonclient and binary tensors, and
-checks the answer. The same threads call `Engine.run` for half the time before the server, and half after it.
+checks the answer. They are spread over `--processes`, since one interpreter sends too little for a GPU.
+As many threads of one process call `Engine.run` for half the time before the server, and half after it.
 With `--ray`, the server is Ray Serve on a cluster of one node. CPU time is summed over all the processes.
 """
 
 import argparse
 import contextlib
 import itertools
+import multiprocessing
 import os
 import socket
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,20 +31,21 @@ from tests.support.samples import decibels
 
 
 def cpu_seconds():
-    """So far, by process: this one, which holds the clients, and all that it started."""
+    """So far, by kind, of this process and all that it started."""
     spent = Counter()
     for process in descendants(os.getpid()):
         with contextlib.suppress(psutil.Error):
             line = " ".join(process.cmdline())
+            ours = process.ppid() == os.getpid() and "spawn_main" in line
             replica = "spawn_main" in line or "ServeReplica" in line
-            kind = "this process" if process.pid == os.getpid() else "replicas" if replica else "others"
+            kind = "clients" if ours or process.pid == os.getpid() else "replicas" if replica else "others"
             spent["Ray's proxy" if "Proxy" in line else kind] += sum(process.cpu_times()[:2])
     return spent
 
 
 def load(call, cases, clients, seconds):
-    """The time of every call, the failures, how long it all took, and the CPU's time."""
-    before, start = cpu_seconds(), time.perf_counter()
+    """The time of every call, the failures, and how long it all took."""
+    start = time.perf_counter()
 
     def client(number):
         times, failures = [], []
@@ -60,12 +63,27 @@ def load(call, cases, clients, seconds):
 
     with ThreadPoolExecutor(clients) as pool:
         times, failures = zip(*pool.map(client, range(clients)), strict=True)
-    return (
-        [*itertools.chain(*times)],
-        [*itertools.chain(*failures)],
-        time.perf_counter() - start,
-        cpu_seconds() - before,
-    )
+    return [*itertools.chain(*times)], [*itertools.chain(*failures)], time.perf_counter() - start
+
+
+def in_process(engine, cases, clients, seconds):
+    before = time.process_time()
+    return (*load(engine.run, cases, clients, seconds), Counter(engine=time.process_time() - before))
+
+
+def send(about, outputs, cases, clients, seconds):
+    return load(over_http(about, outputs), cases, clients, seconds)
+
+
+def through_server(about, outputs, cases, given):
+    count = min(given.processes, given.clients)
+    shares = [len(range(number, given.clients, count)) for number in range(count)]
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
+        for seconds in (0.5, given.seconds):  # the first pass starts the processes, and warms the server up
+            before = cpu_seconds()
+            jobs = [pool.submit(send, about, outputs, cases, share, seconds) for share in shares]
+            times, failures, spans = zip(*(job.result() for job in jobs), strict=True)
+        return [*itertools.chain(*times)], [*itertools.chain(*failures)], max(spans), cpu_seconds() - before
 
 
 def over_http(about, outputs):
@@ -85,10 +103,10 @@ def over_http(about, outputs):
 
 
 @contextlib.contextmanager
-def on_ray(path, device):
+def on_ray(path, device, replicas):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    settings = Settings("model", "127.0.0.1", port, "local", device, None, 32, 0, 64 << 20, False)
+    settings = Settings("model", "127.0.0.1", port, "local", device, replicas, 32, 0, 64 << 20, False)
     with confined(), ray_server.serving(Path(path).read_bytes(), settings) as (about, _):
         yield None, about
 
@@ -98,6 +116,8 @@ def main():
     parser.add_argument("engine")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--processes", type=int, default=1, help="over which the clients are spread")
+    parser.add_argument("--replicas", type=int)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--ray", action="store_true")
     given = parser.parse_args()
@@ -109,23 +129,25 @@ def main():
     ]
     cases = [(feeds, engine.run(feeds)) for feeds in inputs]
 
-    before = load(engine.run, cases, given.clients, given.seconds / 2)
+    before = in_process(engine, cases, given.clients, given.seconds / 2)
+    options = ["--device", given.device, *(["--replicas", str(given.replicas)] if given.replicas else [])]
     serving = (
-        on_ray(given.engine, given.device) if given.ray else server(given.engine, "--device", given.device)
+        on_ray(given.engine, given.device, given.replicas) if given.ray else server(given.engine, *options)
     )
     with serving as (_, about):
-        served = load(over_http(about, engine.outputs), cases, given.clients, given.seconds)
-    after = load(engine.run, cases, given.clients, given.seconds / 2)
+        served = through_server(about, engine.outputs, cases, given)
+    after = in_process(engine, cases, given.clients, given.seconds / 2)
 
     direct = [first + second for first, second in zip(before, after, strict=True)]
     for name, (times, failures, seconds, cpu) in (("in process", direct), ("served", served)):
         median, tail = 1e3 * np.percentile(times, [50, 99])
         print(
             f"{name}: {len(times)} calls, {len(failures)} errors, {len(times) / seconds:.1f} a second, "
-            f"median {median:.0f} ms, p99 {tail:.0f} ms"
+            f"median {median:.1f} ms, p99 {tail:.1f} ms"
         )
-        parts = ", ".join(f"{kind} {1e3 * spent / len(times):.1f}" for kind, spent in cpu.most_common())
-        print(f"  CPU time for a call: {1e3 * cpu.total() / len(times):.1f} ms ({parts})")
+        parts = ", ".join(f"{kind} {1e3 * spent / len(times):.2f}" for kind, spent in cpu.most_common())
+        print(f"  CPU time for a call: {1e3 * cpu.total() / len(times):.2f} ms ({parts})")
+    print(f"served over in process: {len(served[0]) / served[2] / (len(direct[0]) / direct[2]):.0%}")
     if served[1]:
         raise SystemExit(f"The first error: {served[1][0]}")
 

@@ -216,10 +216,10 @@ def require_numbers(feeds: Mapping[str, Any], report: Mapping[str, Any]) -> None
     for name, array in _floats(feeds):
         if np.isnan(most := array.max()):
             raise _not_a_number(name, "NaN", np.isnan(array))
-        if report["precision"] == "int8" and most != 0 and (infinite := np.isinf(array)).any():
+        if report["precision"] == "int8" and most != 0 and (most == np.inf or array.min() == -np.inf):
             low, _ = ((report.get("calibration") or {}).get("inputs") or {}).get(name, (0, 0))
             if most == np.inf or low > _MASKING:
-                raise _not_a_number(name, "an infinity", infinite)
+                raise _not_a_number(name, "an infinity", np.isinf(array))
 
 
 def require_unspoiled(feeds: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:

@@ -129,7 +129,8 @@ def _serve(
 
     try:
         with warnings.catch_warnings(record=True, action="always", category=KilnWarning) as caught:
-            replica = Replica(load(content, device, threads=threads, recompile=settings.recompile), settings)
+            engine = load(content, device, threads=threads, recompile=settings.recompile)
+            replica = Replica(engine, settings, threads)
     except KilnError as error:
         pipe.send((error, []))
         return

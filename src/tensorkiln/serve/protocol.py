@@ -26,6 +26,7 @@ DATATYPES = {
     "object": "BYTES",
 }
 
+_ALIGNMENT = 8  # of the widest element
 _LARGEST_SIZE = 2**31 - 1
 _JSON_TYPES: dict[str, set[type]] = {
     "b": {bool},
@@ -67,8 +68,21 @@ def describe(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": shape}
 
 
+def joined(parts: Sequence[bytes], header_length: str | None) -> memoryview:
+    """The body, placed so that its first binary tensor is aligned, and need not be copied again."""
+    shift = -int(header_length) % _ALIGNMENT if header_length and _is_length(header_length) else 0
+    return memoryview(b"".join([bytes(shift), *parts]))[shift:]
+
+
+def _is_length(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 20
+
+
 def read_request(
-    body: bytes, header_length: str | None, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
+    body: bytes | memoryview,
+    header_length: str | None,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
 ) -> Inference:
     """The first `header_length` bytes are JSON, and binary tensors follow in the order of its inputs."""
     request, rest = _split_body(body, header_length)
@@ -90,17 +104,17 @@ def read_request(
     return Inference(identifier, feeds, _wanted(request, [spec.name for spec in outputs]))
 
 
-def _split_body(body: bytes, header_length: str | None) -> tuple[dict[str, Any], memoryview]:
+def _split_body(body: bytes | memoryview, header_length: str | None) -> tuple[dict[str, Any], memoryview]:
     length = len(body)
-    if header_length is not None:
-        digits = header_length.isascii() and header_length.isdigit() and len(header_length) < 20
-        if not digits or (length := int(header_length)) > len(body):
-            raise InputError(
-                f"{HEADER_LENGTH} is {header_length[:40]!r}, and the body has {len(body)} bytes.",
-                hint="Set it to the length of the JSON at the start of the body.",
-            )
+    if header_length is not None and (
+        not _is_length(header_length) or (length := int(header_length)) > len(body)
+    ):
+        raise InputError(
+            f"{HEADER_LENGTH} is {header_length[:40]!r}, and the body has {len(body)} bytes.",
+            hint="Set it to the length of the JSON at the start of the body.",
+        )
     try:
-        request = json.loads(body[:length])
+        request = json.loads(bytes(body[:length]))
     except (ValueError, RecursionError) as error:
         hint = f"{_FORM} With binary tensors, set {HEADER_LENGTH}."
         raise InputError(f"The request is not JSON: {error}.", hint) from error

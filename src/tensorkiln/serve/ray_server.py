@@ -35,7 +35,7 @@ def serving(content: bytes, settings: Settings) -> Iterator[tuple[dict[str, Any]
             )
         placement = place(ray, settings.device, settings.replicas, threads=MOST_THREADS)
         replica = serve.deployment(
-            serve.ingress()(_deployment_class(settings)),
+            serve.ingress()(_deployment_class(settings, placement.threads)),
             name=settings.name,
             num_replicas=placement.workers,
             ray_actor_options=placement.resources,
@@ -65,10 +65,10 @@ def _watch() -> NoReturn:
     raise DeviceError("The server was removed from its Ray cluster.", "Start it again.")
 
 
-def _deployment_class(settings: Settings) -> type:
+def _deployment_class(settings: Settings, threads: int) -> type:
     class Deployment:
         def __init__(self, shared: SharedEngine) -> None:
-            self._replica = Replica(shared.open(), settings)
+            self._replica = Replica(shared.open(), settings, threads)
 
         def __serve_build_asgi_app__(self) -> Any:
             return self._replica.application()

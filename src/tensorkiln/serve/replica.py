@@ -24,7 +24,7 @@ from tensorkiln.serve.merging import Arrays, mergeable_rows, run_merged
 MOST_QUEUED = 1024  # requests; beyond them the answer is 503
 MOST_THREADS = 8  # of one replica on the CPU
 _CPU_BATCH_BYTES = 512 << 10  # of inputs. A larger batch outgrows the caches, and is slower than its parts
-_LANES = {"cpu": 1, "cuda": 3}  # batches under way: on a GPU, one uploads, one computes and one downloads
+_GPU_LANES = 3  # batches under way: one uploads, one computes and one downloads
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ class Settings:
 class Replica:
     """`fault` is set once the GPU has failed. A process cannot use CUDA again then, and must be replaced."""
 
-    def __init__(self, engine: Engine, settings: Settings) -> None:
+    def __init__(self, engine: Engine, settings: Settings, threads: int = 1) -> None:
+        """On the CPU, `threads` batches run at once: whole runs share cores better than a run's layers do."""
         self._engine, self._settings = engine, settings
         self.batch_rows = mergeable_rows(engine, settings.max_batch)
         self.fault: DeviceError | None = None
@@ -58,7 +59,7 @@ class Replica:
                 engine.warm_up()
         self._waiting: queue.SimpleQueue[tuple[Arrays, Future[Arrays]]] = queue.SimpleQueue()
         self._gathering = threading.Lock()
-        for _ in range(_LANES[engine.device.partition(":")[0]]):
+        for _ in range(threads if engine.device == "cpu" else _GPU_LANES):
             threading.Thread(target=self._work, name="tensorkiln-batch", daemon=True).start()
 
     def application(self) -> Any:

@@ -74,8 +74,8 @@ class Model:
     async def _infer(self, request: Request) -> Response:
         specs = self.engine.inputs
         with _as_http_errors():
-            body = await _read_body(request, self.request_bytes)
             header_length = request.headers.get(protocol.HEADER_LENGTH)
+            body = protocol.joined(await _read_body(request, self.request_bytes), header_length)
             inference = protocol.read_request(body, header_length, specs, self.engine.outputs)
             check_shapes(specs, [inference.feeds[spec.name].shape for spec in specs])
             require_numbers(inference.feeds, self.engine.data.report)
@@ -112,7 +112,7 @@ class Model:
                 engine.preprocess,
                 engine.choose_head().with_settings(**_thresholds(request.query_params)),
             )
-            body = await _read_body(request, self.request_bytes)
+            body = b"".join(await _read_body(request, self.request_bytes))
             return Response(await run_in_threadpool(answer), media_type="application/json")
 
     async def _refusal(self, request: Request, error: Any) -> Response:
@@ -167,8 +167,8 @@ _server_metadata = _constant(
 )
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
-    """The limit holds for the stated length, for the bytes that come, and for what they inflate to."""
+async def _read_body(request: Request, limit: int) -> list[bytes]:
+    """In parts. The limit holds for the stated length, the bytes that come, and what they inflate to."""
     too_large = HTTPException(
         413, f"The request is larger than {format_bytes(limit)}. Send less, or raise --max-request-size."
     )
@@ -187,7 +187,7 @@ async def _read_body(request: Request, limit: int) -> bytes:
     except ClientDisconnect as error:
         raise HTTPException(400, "The connection closed before the request was whole.") from error
     if encoding == "identity":
-        return b"".join(parts)
+        return parts
     inflater = zlib.decompressobj(_WINDOWS[encoding])
     try:
         body = inflater.decompress(b"".join(parts), limit + 1)
@@ -197,4 +197,4 @@ async def _read_body(request: Request, limit: int) -> bytes:
         raise too_large
     if not inflater.eof:
         raise HTTPException(400, f"The {encoding} data is cut short. Send the whole body.")
-    return body
+    return [body]
