@@ -1,5 +1,6 @@
 """`Engine.stream`, on the CPU and on the stand-in driver, and the overlap beneath it."""
 
+import dataclasses
 import threading
 
 import numpy as np
@@ -7,8 +8,10 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.builder.loading import add_plan
+from tensorkiln.runtime.cuda.memory import locate
 from tensorkiln.runtime.overlap import overlapped
 from tests.support.samples import toy_gpu_engine
+from tests.support.toy_plan import expected
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -29,8 +32,25 @@ def test_results_are_those_of_run_though_the_buffer_is_reused(engine):
             yield buffer[: 1 + number % 8]
 
     wanted = [engine.run(batch)["y"] for batch in batches()]
-    for found, expected in zip(engine.stream(batches()), wanted, strict=True):
-        assert np.array_equal(found["y"], expected)
+    for found, y in zip(engine.stream(batches()), wanted, strict=True):
+        assert np.array_equal(found["y"], y)
+
+
+def test_a_large_batch_of_an_iterator_is_copied_once_on_the_host(driver):
+    buffer = np.empty((1 << 15, 4), np.float32)
+
+    def batches():
+        for number in range(12):
+            buffer[...] = number
+            yield buffer
+
+    data = toy_gpu_engine()
+    unbounded = [dataclasses.replace(spec, range=None) for spec in data.inputs]
+    with tk.Engine(dataclasses.replace(data, inputs=tuple(unbounded)), "cuda", add_plan) as engine:
+        assert locate(engine.executor.snapshot(buffer).ctypes.data).on_host
+        for number, found in enumerate(engine.stream(batches())):
+            assert np.array_equal(found["y"], expected(np.full_like(buffer, number)))
+        assert driver.calls["cuMemHostAlloc"] <= 4 + 2 * 3  # the batches under way, and the lanes' own
 
 
 def test_a_bad_batch_raises_in_its_turn_and_leaves_no_thread(engine):
