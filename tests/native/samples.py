@@ -83,6 +83,7 @@ def engine_with_every_field():
         layers=(layer,),
         memory={"arena": 1},
         tuned_on="a GPU",
+        vision=(Kernel("resample", elf, 256, 0),),
     )
     ranged = dataclasses.replace(data.inputs[0], range=ShapeRange((1, 4), (2, 4), (8, 4)))
     notes = {"preprocess": {"mean": [0.5]}, "metadata": {"note": "é😀"}, "head": {"name": "classifier"}}

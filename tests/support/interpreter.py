@@ -17,6 +17,7 @@ from triton.runtime import JITFunction, interpreter
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.kernels.gemm import dispatch
 from tensorkiln.engine.cuda_plan import Kernel
+from tests.support import vision_on_host
 from tests.support.fake_driver import FakeDriver
 
 TYPES = {"float32": tl.float32, "int8": tl.int8, "int32": tl.int32, "int64": tl.int64, "uint32": tl.uint32}
@@ -115,6 +116,8 @@ def dense_atomic(self, op, *args, original=interpreter.InterpreterBuilder.create
 
 def load_kernel(image, name):
     text, signature = json.loads(bytes(image).rstrip(b"\0"))
+    if not signature:
+        return vision_on_host.load_kernel(text, name)
     names = {**DEVICE, "range": whole_range}
     exec(text.replace("@triton.jit", ""), names)
     function = names[name]

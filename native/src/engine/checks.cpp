@@ -170,6 +170,7 @@ void check_cuda_plan(const CudaPlan& plan, NameSet made, const Tensors& tensors)
         require(made.count(name), "a segment reads '{}', which nothing gives", {name});
     };
     for (const Kernel& kernel : plan.kernels) check_kernel(kernel);
+    for (const Kernel& kernel : plan.vision) check_kernel(kernel);
     for (const auto& segment : plan.segments) {
         if (const auto* gpu = std::get_if<GpuSegment>(&segment)) {
             check_segment(*gpu, plan.kernels.size(), tensors);

@@ -312,7 +312,8 @@ void read(const Node& node, CudaPlan& plan) {
     Record record(node);
     record.need("target", plan.target).need("kernels", plan.kernels).need("segments", plan.segments);
     record.need("outputs", plan.outputs).need("layers", std::vector<Layer>()).need("memory", Dims());
-    record.may("tuned_on", std::string()).may("cuda_version", plan.cuda_version).end();
+    record.may("tuned_on", std::string()).may("cuda_version", plan.cuda_version);
+    record.may("vision", plan.vision).end();
 }
 
 void read_report(const Node& node, EngineData& data) {

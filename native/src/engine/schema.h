@@ -143,6 +143,7 @@ struct CudaPlan {
     std::vector<std::variant<GpuSegment, CpuSegment>> segments;
     Names outputs;
     int64_t cuda_version = 13;
+    std::vector<Kernel> vision;  // checked, but launched only by Python's `predict`
 };
 
 // The entries of a JSON object that the schema leaves open. A list of numbers is flattened.

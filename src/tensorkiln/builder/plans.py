@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from tensorkiln.backends import cpu
-from tensorkiln.backends.cuda.targets import NEWEST_CUDA, nearest_target
+from tensorkiln.backends.cuda.targets import NEWEST_CUDA, find_target, nearest_target
 from tensorkiln.backends.portable import pack_graph, unpack_graph
 from tensorkiln.builder import specs
 from tensorkiln.builder.report import cpu_fallback, with_report
@@ -24,6 +24,7 @@ from tensorkiln.graph.precision import simulate
 from tensorkiln.options import BuildOptions
 from tensorkiln.runtime import cuda
 from tensorkiln.runtime.devices import DeviceChoice
+from tensorkiln.vision.heads import Signature
 from tensorkiln.vision.preprocess import Preprocess
 
 
@@ -111,6 +112,8 @@ def with_gpu_plans(
         backend.compile_plan(model, store, name, options, tune_on=tuned.get(name)) for name in options.targets
     ]
     plans = [_with_cpu_work(plan, data) for plan in plans]
+    if Signature(data.inputs, ()).layout is not None:
+        plans = [_with_vision_kernels(plan, options) for plan in plans]
     if message := next(filter(None, map(cpu_fallback, plans)), ""):
         warnings.warn(message, KilnWarning, stacklevel=4)
     by_target = {plan.target: plan for plan in (*data.cuda, *plans)}
@@ -119,6 +122,13 @@ def with_gpu_plans(
         report["check"] = check | {"plans": check["plans"] | dict.fromkeys(options.targets, "compiled only")}
     data = dataclasses.replace(data, cuda=tuple(by_target.values()), tensors=store, report=report)
     return with_report(dataclasses.replace(data, tensors=tensors_in_use(data)))
+
+
+def _with_vision_kernels(plan: CudaPlan, options: BuildOptions) -> CudaPlan:
+    from tensorkiln.backends.cuda.kernels import vision
+
+    target = find_target(plan.target, options.cuda_version)
+    return dataclasses.replace(plan, vision=vision.compile_for(target, plan.cuda_version))
 
 
 def _with_cpu_work(plan: CudaPlan, data: EngineData) -> CudaPlan:

@@ -34,6 +34,7 @@ def with_report(data: EngineData, **entries: Any) -> EngineData:
         "targets": [plan.target for plan in data.cuda],
         "tuned_on": {plan.target: plan.tuned_on for plan in data.cuda if plan.tuned_on},
         "cuda_versions": {plan.target: plan.cuda_version for plan in data.cuda},
+        "predict_kernels": [plan.target for plan in data.cuda if plan.vision],
         "int8_mac_fraction": sum(layer.macs for layer in layers if layer.precision == "int8") / (total or 1),
         "macs": total,
         "conversions": _conversions(first) if first else None,

@@ -163,7 +163,7 @@ def _shape_after(step: Transform, shape: tuple[int, ...]) -> tuple[int, ...] | N
 
 
 def _check_plan(plan: CudaPlan, inputs: set[str]) -> None:
-    for kernel in plan.kernels:
+    for kernel in (*plan.kernels, *plan.vision):
         _check_kernel(kernel)
     made = set(inputs)
     for segment in plan.segments:

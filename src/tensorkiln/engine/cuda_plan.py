@@ -164,3 +164,4 @@ class CudaPlan:
     memory: dict[str, int]  # bytes of "weights" and "arena" at the tuned shape
     tuned_on: str = ""  # the GPU on which the tactics were timed, if they were
     cuda_version: int = 13  # the major version of CUDA that the driver must have to load the kernels
+    vision: tuple[Kernel, ...] = ()  # those of `predict`, where the input is an image

@@ -28,6 +28,7 @@ from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.schema import EngineData, TensorSpec
 from tensorkiln.runtime import cuda, range_check, timing
 from tensorkiln.runtime.cpu import CpuProgram
+from tensorkiln.runtime.cuda.vision import GpuSteps
 from tensorkiln.runtime.devices import DeviceChoice, plan_for
 from tensorkiln.runtime.inputs import InputChecker, example_feeds, require_numbers
 from tensorkiln.runtime.overlap import overlapped
@@ -79,6 +80,7 @@ class Engine:
         self._executor: cuda.CudaExecutor | CpuProgram | None = gpu or CpuProgram(
             data.cpu, data.tensors, threads
         )
+        self._gpu_steps = GpuSteps(gpu) if gpu else None
         on_gpu = cuda.as_device_array if gpu else None
         self._checker = InputChecker(data.inputs, self.run_preprocess, on_gpu, data.tokenizer)
         self._range_check = range_check.RangeCheck(data.report)
@@ -242,6 +244,7 @@ class Engine:
         head: object = None,
         labels: object = None,
         bgr: bool = False,
+        copy: bool = True,
         on_error: Callable[[InputError], object] | None = None,
     ) -> Generator[Result, None, None]:
         """Yields a result for each image or frame, in order.
@@ -255,12 +258,14 @@ class Engine:
             head: In place of the engine's, in any form that `build` takes.
             labels: The classes' names, in place of the engine's.
             bgr: Arrays have blue first, as OpenCV's do.
+            copy: An iterator's frames are copied, in case it reuses their memory. False saves that time.
             on_error: Called with the error of each file that cannot be read. By default, one of many is
                 skipped with a warning, and one by itself raises.
         """
         chosen = self.choose_head(head).with_settings(score=score, iou=iou).with_names(labels)
-        predictor = Predictor(self.run, self.inputs, self._preprocess, chosen, batch)
-        return predictor.stream(source, require_bool("bgr", bgr), on_error, self._device != "cpu")
+        predictor = Predictor(self.run, self.inputs, self._preprocess, chosen, batch, self._gpu_steps)
+        bgr, copy = require_bool("bgr", bgr), require_bool("copy", copy)
+        return predictor.stream(source, bgr, copy, on_error, self._device != "cpu")
 
     def choose_head(self, given: object = None) -> Head:
         """The head that `predict` uses. If there is none, the error lists those that fit."""
@@ -327,6 +332,8 @@ class Engine:
         executor, self._executor = self._executor, None
         if isinstance(executor, cuda.CudaExecutor):
             executor.close()
+        if self._gpu_steps:
+            self._gpu_steps.close()
 
     def __enter__(self) -> Self:
         return self

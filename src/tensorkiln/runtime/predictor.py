@@ -1,19 +1,19 @@
 """From frames to results: preprocessing, batches, the network, and its head.
 
-`Predictor.predict` is the whole job for a group of frames. Its steps before and after the network run on the
-host, and are described by plain data: a `Placement` for each frame, the `Preprocess`, and the `Head`.
+`Predictor.predict` is the whole job for a group of frames. Its steps before and after the network are
+described by plain data: a `Placement` for each frame, the `Preprocess`, and the `Head`. They run in NumPy, or
+as the kernels of `GpuSteps`.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import numbers
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from tensorkiln.engine.errors import InputError, OptionError
 from tensorkiln.engine.progress import warn
 from tensorkiln.engine.schema import TensorSpec
 from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.cuda.vision import GpuSteps
 from tensorkiln.runtime.overlap import overlapped
 from tensorkiln.vision import tiles
 from tensorkiln.vision.heads import Head, Signature, choices_hint, tell_head
@@ -28,7 +29,11 @@ from tensorkiln.vision.images import read_image
 from tensorkiln.vision.preprocess import ImageLayout, Preprocess
 from tensorkiln.vision.resize import Placement
 from tensorkiln.vision.results import Result
-from tensorkiln.vision.sources import Frame, is_one_image, is_video, read_frames
+from tensorkiln.vision.sources import Frame, is_one_image, is_video, on_host, read_frames
+from tensorkiln.vision.views import DeviceFrame
+
+Pixels: TypeAlias = Array | DeviceFrame
+Fields: TypeAlias = dict[str, Any]  # some of a result's
 
 _PIXEL_MASK = "pixel_mask"  # transformers' second input, which marks the pixels that are not padding
 _MOST_THREADS = 8
@@ -58,15 +63,18 @@ class Predictor:
 
     def __init__(
         self,
-        run: Callable[[dict[str, Array]], Mapping[str, Array]],
+        run: Callable[..., Mapping[str, Any]],
         inputs: Sequence[TensorSpec],
         preprocess: Preprocess | None,
         head: Head,
         batch: int | None = None,
+        gpu: GpuSteps | None = None,
     ) -> None:
+        self._gpu = gpu if gpu and gpu.load() else None
         self._run, self._inputs, self._spec = run, inputs, _image_input(inputs)
         self._layout = ImageLayout.of(self._spec)
         self._preprocess = preprocess or Preprocess.of(head.layout.preprocess)
+        self._place = functools.lru_cache(64)(functools.partial(self._preprocess.place, spec=self._spec))
         if head.task == "image-to-image" and not head.setting("range"):
             head = head.with_settings(range=self._preprocess.value_range(self._spec.dtype))
         self._head = head
@@ -95,12 +103,16 @@ class Predictor:
         return fewest, int(wanted)
 
     def stream(
-        self, source: Any, bgr: bool, on_error: Callable[[InputError], object] | None, on_gpu: bool
+        self,
+        source: Any,
+        bgr: bool,
+        copy: bool,
+        on_error: Callable[[InputError], object] | None,
+        on_gpu: bool,
     ) -> Generator[Result, None, None]:
         """One image runs in the calling thread. On the CPU, the network itself takes all the cores."""
-        jobs = (
-            functools.partial(self.predict, each) for each in _groups(read_frames(source, bgr), self.batch)
-        )
+        frames = read_frames(source, bgr, copy, self._gpu.hold if self._gpu else on_host)
+        jobs = (functools.partial(self.predict, each) for each in _groups(frames, self.batch))
         if is_one_image(source):
             return _delivered((job() for job in jobs), on_error or _fail)
         threads = min(os.cpu_count() or 1, _MOST_THREADS, _FRAMES_IN_FLIGHT // self.batch) if on_gpu else 0
@@ -111,21 +123,23 @@ class Predictor:
         """For each frame, its result, or why it could not be read. Safe from any thread."""
         read = list(map(self._read, frames))
         images = [each[0] for each in read if not isinstance(each, InputError)]
-        results = map(self._transform, images) if self._head.task == "image-to-image" else self._find(images)
-        return [
-            each
-            if isinstance(each, InputError)
-            else dataclasses.replace(
-                next(results), source=frame.source, frame=frame.number, time=frame.time, original=each[1]
+        found = map(self._transform, images) if self._head.task == "image-to-image" else self._find(images)
+        results: list[Result | InputError] = []
+        for frame, each in zip(frames, read, strict=True):
+            if isinstance(each, InputError):
+                results.append(each)
+                continue
+            about = {"source": frame.source, "frame": frame.number, "time": frame.time, "original": each[1]}
+            results.append(
+                Result(**next(found) | about | {"size": each[0].shape[1::-1], "names": self._head.names})
             )
-            for frame, each in zip(frames, read, strict=True)
-        ]
+        return results
 
-    def _read(self, frame: Frame) -> tuple[Array, Array | str] | InputError:
+    def _read(self, frame: Frame) -> tuple[Pixels, Pixels | str] | InputError:
         """The pixels, and what a result keeps of them: of a file, only its path."""
         try:
             given = frame.read()
-            if isinstance(given, np.ndarray):
+            if isinstance(given, np.ndarray | DeviceFrame):
                 return given, given
             image = read_image(given) if isinstance(given, bytes) else given
             pixels = self._preprocess.pixels(image, max(self._layout.channels, 3))
@@ -133,32 +147,45 @@ class Predictor:
             return error
         return pixels, os.path.abspath(given) if isinstance(given, str) else pixels  # noqa: PTH100
 
-    def _find(self, images: Iterable[Array]) -> Iterator[Result]:
-        return self._infer(self._preprocess.prepare(pixels, self._spec) for pixels in images)
-
-    def _infer(self, prepared: Iterable[tuple[Array, Placement]]) -> Iterator[Result]:
-        """Neighbours of one shape share a run. A batch that is too short repeats its last image."""
-        for _, alike in itertools.groupby(prepared, lambda each: each[0].shape):
+    def _find(self, images: Iterable[Pixels]) -> Iterator[Fields]:
+        """Neighbours of one shape share a run."""
+        placed = ((pixels, self._place(pixels.shape[1], pixels.shape[0])) for pixels in images)
+        for _, alike in itertools.groupby(placed, lambda each: each[1].input):
             for group in _groups(alike, self.batch):
-                tensors, placements = zip(*group, strict=True)
-                tensors += tensors[-1:] * (self._fewest - len(tensors))
-                feeds = {self._spec.name: np.concatenate(tensors) if len(tensors) > 1 else tensors[0]}
-                for spec in self._inputs[1:]:
-                    shape = len(tensors), *placements[0].input[::-1]
-                    sizes = zip(spec.shape or shape, shape, strict=True)
-                    feeds[spec.name] = np.ones([a if isinstance(a, int) else b for a, b in sizes], spec.dtype)
-                yield from self._head.decode(self._run(feeds), placements, len(tensors))
+                yield from self._infer(group)
 
-    def _transform(self, pixels: Array) -> Result:
+    def _infer(self, frames: Sequence[tuple[Pixels, Placement]]) -> list[Fields]:
+        """A batch that is too short repeats its last image."""
+        placements, rows = [placement for _, placement in frames], max(len(frames), self._fewest)
+        feeds: dict[str, Any] = {}
+        for spec in self._inputs[1:]:
+            shape = rows, *placements[0].input[::-1]
+            sizes = zip(spec.shape or shape, shape, strict=True)
+            feeds[spec.name] = np.ones([a if isinstance(a, int) else b for a, b in sizes], spec.dtype)
+        if self._gpu is None:
+            outputs = self._run(feeds | {self._spec.name: self._prepare_on_host(frames, rows)})
+            return [vars(result) for result in self._head.decode(outputs, placements, rows)]
+        with self._gpu.workspace() as workspace:
+            tensor = self._gpu.prepare(workspace, self._preprocess, self._spec, frames, rows)
+            feeds[self._spec.name] = self._prepare_on_host(frames, rows) if tensor is None else tensor
+            outputs = self._run(feeds, stream=workspace.stream)
+            return self._gpu.decode(workspace, self._head, outputs, placements, rows)
+
+    def _prepare_on_host(self, frames: Sequence[tuple[Pixels, Placement]], rows: int) -> Array:
+        tensors = [self._preprocess.prepare(np.asarray(pixels), self._spec)[0] for pixels, _ in frames]
+        return np.concatenate(tensors + tensors[-1:] * (rows - len(tensors))) if rows > 1 else tensors[0]
+
+    def _transform(self, given: Pixels) -> Fields:
         """An image-to-image network sees the source unscaled, in tiles, unless `resize` says otherwise."""
+        pixels = np.asarray(given)
         source = pixels.shape[1], pixels.shape[0]
-        placement = self._preprocess.place(*source, self._spec)
+        placement = self._place(*source)
         if self._head.setting("tile") and self._preprocess.resize == "stretch":
             parts = self._find(tiles.cut(pixels, placement.input))
-            image = tiles.join(map(_image_of, parts), source, placement.input)
+            image = tiles.join((part["image"] for part in parts), source, placement.input)
             seen = pixels
         else:
-            image = _image_of(next(self._find([pixels])))
+            image = next(self._find([pixels]))["image"]
             scale = np.divide(image.shape[1::-1], placement.input)
             left, top, right, bottom = np.rint(placement.inner * np.tile(scale, 2)).astype(int)
             image = image[top:bottom, left:right]
@@ -170,12 +197,7 @@ class Predictor:
             image = tiles.with_colour(image, seen[..., :3])
         else:
             image = image.repeat(3, axis=2)
-        return Result(image=image, size=source)
-
-
-def _image_of(result: Result) -> Array:
-    assert result.image is not None
-    return result.image
+        return {"image": image}
 
 
 def _groups(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

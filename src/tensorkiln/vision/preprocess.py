@@ -117,11 +117,12 @@ class Preprocess:
 
     def prepare(self, pixels: Array, spec: TensorSpec) -> tuple[Array, Placement]:
         """The tensor for an image's pixels, and where in it the image lies."""
-        channels = ImageLayout.of(spec).channels
-        if pixels.shape[2] != channels:
-            pixels = self.pixels(to_image(pixels), channels)
+        pixels = self.with_channels(pixels, ImageLayout.of(spec).channels)
         placement = self.place(pixels.shape[1], pixels.shape[0], spec)
         return self.normalize(resize(pixels, placement, self.interpolation), spec), placement
+
+    def with_channels(self, pixels: Array, channels: int) -> Array:
+        return pixels if pixels.shape[2] == channels else self.pixels(to_image(pixels), channels)
 
     def normalize(self, pixels: Array, spec: TensorSpec) -> Array:
         """The tensor for pixels that already have the input's size and channels."""

@@ -5,6 +5,7 @@ Sizes are (width, height). A pixel's centre is at its index plus a half.
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -16,8 +17,8 @@ from tensorkiln.vision.images import pillow, to_image
 Size: TypeAlias = tuple[int, int]
 
 INTERPOLATIONS = ("bilinear", "bicubic", "opencv")
-_LETTERBOX_GREY = 114
-_ONE = 1 << 11  # in the fixed point of OpenCV's weights
+LETTERBOX_GREY = 114
+OPENCV_ONE = 1 << 11  # in the fixed point of OpenCV's weights
 
 
 @dataclass(frozen=True)
@@ -67,17 +68,22 @@ class Placement:
         (left, right), (top, bottom) = edges
         return cls(source, size, (left, top, right, bottom), (0, 0, *size))
 
-    @property
+    @functools.cached_property
     def gain(self) -> Array:
         """The input's pixels for one of the source's, along x and y."""
         return np.asarray(
             np.subtract(self.inner[2:], self.inner[:2]) / np.subtract(self.window[2:], self.window[:2])
         )
 
+    @functools.cached_property
+    def _corners(self) -> tuple[Array, Array]:
+        return np.array(self.inner[:2], np.float64), np.array(self.window[:2], np.float64)
+
     def to_source(self, points: Array) -> Array:
         """From the input's pixels to the source's. The last axis holds pairs of x and y."""
         pairs = points.reshape(*points.shape[:-1], points.shape[-1] // 2, 2)
-        moved = (pairs - self.inner[:2]) / self.gain + self.window[:2]
+        inner, window = self._corners
+        moved = (pairs - inner) / self.gain + window
         return np.asarray(moved.reshape(points.shape), np.float32)
 
     def grid(self, size: Size) -> tuple[Array, Array]:
@@ -109,7 +115,7 @@ def resize(pixels: Array, placement: Placement, interpolation: str) -> Array:
         inner = inner.reshape(size[1], size[0], channels)
     if size == placement.input:
         return inner
-    canvas = np.full((placement.input[1], placement.input[0], channels), _LETTERBOX_GREY, np.uint8)
+    canvas = np.full((placement.input[1], placement.input[0], channels), LETTERBOX_GREY, np.uint8)
     canvas[top:bottom, left:right] = inner
     return canvas
 
@@ -122,31 +128,34 @@ def _neighbours(centres: Array, length: int) -> tuple[Array, Array, Array]:
     return index.clip(0, length - 1), (index + 1).clip(0, length - 1), places - first
 
 
+def opencv_neighbours(window: tuple[float, ...], length: int, size: int) -> tuple[Array, Array, Array]:
+    """Those of `length` pixels across a window of `size` pixels, with weights in fixed point."""
+    centres = (np.arange(length) + 0.5) * ((window[1] - window[0]) / length) + window[0]
+    first, second, weight = _neighbours(centres, size)
+    return first, second, np.rint(weight * OPENCV_ONE).astype(np.int32)
+
+
 def _opencv_bilinear(pixels: Array, size: Size, window: tuple[float, float, float, float]) -> Array:
     """What `cv2.resize` gives for uint8 with INTER_LINEAR: 11-bit weights, and its roundings."""
     if pixels.strides[2] < 0:  # a view of BGR, whose rows are far quicker to read in their own order
         return _opencv_bilinear(pixels[..., ::-1], size, window)[..., ::-1]
     height, width, channels = pixels.shape
-    x, y = (
-        (np.arange(size[axis]) + 0.5) * ((window[axis + 2] - window[axis]) / size[axis]) + window[axis]
-        for axis in (0, 1)
-    )
-    left, right, across = _neighbours(x, width)
-    upper, lower, down = _neighbours(y, height)
+    left, right, across = opencv_neighbours(window[0::2], size[0], width)
+    upper, lower, down = opencv_neighbours(window[1::2], size[1], height)
     left, right = ((side[:, None] * channels + np.arange(channels)).ravel() for side in (left, right))
-    across, down = np.rint(across.repeat(channels) * _ONE).astype(np.int32), np.rint(down * _ONE)[:, None]
+    across, down = across.repeat(channels), down[:, None]
 
     def term(rows: Array, weights: Array) -> Array:
         lines = pixels[rows].reshape(len(rows), -1)
-        mixed = lines.take(left, axis=1) * (_ONE - across)
+        mixed = lines.take(left, axis=1) * (OPENCV_ONE - across)
         if across.any():
             mixed += lines.take(right, axis=1) * across
         mixed >>= 4
-        mixed *= weights.astype(np.int32)
+        mixed *= weights
         mixed >>= 16
         return np.asarray(mixed)
 
-    total = term(upper, _ONE - down)
+    total = term(upper, OPENCV_ONE - down)
     if down.any():  # an odd whole ratio, as from 1920 to 640, lands on the pixels' centres
         total += term(lower, down)
     total += 2

@@ -16,6 +16,7 @@ from tensorkiln.engine.errors import InputError
 from tensorkiln.engine.weights import Array
 from tensorkiln.vision import drawing
 from tensorkiln.vision.images import read_image, to_image, to_pixels
+from tensorkiln.vision.views import DeviceFrame
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -55,7 +56,7 @@ class Result:
     source: str | None = None
     frame: int | None = None
     time: float | None = None
-    original: Array | str | None = field(default=None, repr=False)
+    original: Array | DeviceFrame | str | None = field(default=None, repr=False)
 
     @property
     def class_names(self) -> list[str]:
@@ -134,7 +135,11 @@ class Result:
     def _pixels(self) -> Array:
         if self.original is None:
             raise InputError("The result has no image to draw on.", hint="Get results from `predict`.")
-        image = read_image(self.original) if isinstance(self.original, str) else to_image(self.original)
+        image = (
+            read_image(self.original)
+            if isinstance(self.original, str)
+            else to_image(np.asarray(self.original))
+        )
         if image.size != self.size:
             raise InputError(f"{self.source} has changed since it was read.", hint="Run it again.")
         return to_pixels(image, 3, lambda doubt: None).copy()

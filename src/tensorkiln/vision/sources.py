@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from tensorkiln.engine.protection import note_read
 from tensorkiln.engine.weights import Array
 from tensorkiln.vision import video
 from tensorkiln.vision.images import CHANNEL_MODES, IMAGE_SUFFIXES, host_array, is_image, list_images
+from tensorkiln.vision.views import DeviceFrame, offset_in, stand_in
+
+Hold: TypeAlias = Callable[[Any, bool], Any]
+"""Gives any library's array as NumPy's or as a `DeviceArray`, and with True as a copy."""
 
 _STREAM = re.compile(r"[a-z][a-z0-9+]+://|/dev/video\d+$", re.IGNORECASE)
 _SOURCES = "Pass an image, a video, a folder, a list file, a frame of uint8, or any iterable of those."
@@ -26,7 +30,8 @@ _SOURCES = "Pass an image, a video, a folder, a list file, a frame of uint8, or 
 class Frame:
     """One image of a source. `read` may be called from any thread.
 
-    It gives uint8 of [height, width, channels] with red first, a PIL image, or the path or bytes of a file.
+    It gives uint8 of [height, width, channels] with red first, on the host or as a `DeviceFrame`; a PIL
+    image; or the path or bytes of a file.
     """
 
     read: Callable[[], Any]
@@ -63,15 +68,24 @@ def is_one_image(source: object) -> bool:
     return isinstance(source, bytes) or is_image(source) or getattr(source, "ndim", 0) in (2, 3)
 
 
-def read_frames(source: Any, bgr: bool = False) -> Iterator[Frame]:
-    """`bgr` is the order of the channels in arrays. A path is listed at once, and the rest is read lazily."""
+def on_host(frame: Any, copy: bool, copier: Callable[[Array], Array] = np.copy) -> Array:
+    array = host_array(frame, "A frame")
+    return copier(array) if copy else array
+
+
+def read_frames(source: Any, bgr: bool = False, copy: bool = True, hold: Hold = on_host) -> Iterator[Frame]:
+    """`bgr` is the order of the channels in arrays. A path is listed at once, and the rest is read lazily.
+
+    Frames are read ahead, and a generator may write its next one over the last. `copy` guards against that.
+    """
     if isinstance(source, str | os.PathLike):
         return _of_files(list_sources(source))
     if is_one_image(source):
-        return iter([Frame(_holding(source, bgr, copy=False))])
+        return iter([Frame(_giving(image)) for image in _images(source, bgr, False, hold)])
     if isinstance(source, Mapping) or not (isinstance(source, Iterable) or _is_array(source)):
         raise InputError(f"The source is a {type(source).__name__}.", _SOURCES)
-    return _of_items([source] if _is_array(source) else source, bgr)
+    items = [source] if _is_array(source) else source
+    return _of_items(items, bgr, copy and not isinstance(items, Sequence), hold)
 
 
 def _of_files(names: Sequence[str]) -> Iterator[Frame]:
@@ -91,15 +105,14 @@ def _fail(error: InputError) -> NoReturn:
     raise error
 
 
-def _of_items(items: Iterable[Any], bgr: bool) -> Iterator[Frame]:
-    """Frames are read ahead, and a generator may write its next one over the last, so those are copied."""
-    number, copy = 0, not isinstance(items, Sequence)
+def _of_items(items: Iterable[Any], bgr: bool, copy: bool, hold: Hold) -> Iterator[Frame]:
+    number = 0
     for item in items:
         if isinstance(item, str | os.PathLike):
             yield from _of_files(list_sources(item))
             continue
-        for image in host_array(item, "A batch") if getattr(item, "ndim", 0) == 4 else [item]:
-            yield Frame(_holding(image, bgr, copy), number=number)
+        for image in _images(item, bgr, copy, hold):
+            yield Frame(_giving(image), number=number)
             number += 1
 
 
@@ -107,17 +120,30 @@ def _is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
 
 
-def _holding(image: Any, bgr: bool, copy: bool) -> Callable[[], Any]:
-    if not isinstance(image, bytes):
-        image = image if is_image(image) else _pixels(image, bgr)
-        image = image.copy() if copy else image
+def _giving(image: Any) -> Callable[[], Any]:
     return lambda: image
 
 
-def _pixels(frame: Any, bgr: bool) -> Array:
-    if not _is_array(frame):
-        raise InputError(f"A frame is a {type(frame).__name__}.", _SOURCES)
-    given = pixels = host_array(frame, "A frame")
+def _images(item: Any, bgr: bool, copy: bool, hold: Hold) -> list[Any]:
+    """One image, or those of a batch."""
+    if isinstance(item, bytes):
+        return [item]
+    if not _is_array(item):
+        if not is_image(item):
+            raise InputError(f"A frame is a {type(item).__name__}.", _SOURCES)
+        return [item.copy() if copy else item]
+    held = hold(item, copy)
+    whole = held if isinstance(held, np.ndarray) else stand_in(held.shape, held.dtype)
+    views = [_pixels(each, bgr) for each in (whole if whole.ndim == 4 else [whole])]
+    if whole is held:
+        return views
+    if views and views[0].shape[2] == 4:  # Pillow lays it over a background
+        return _images(held.numpy(), bgr, False, on_host)
+    return [DeviceFrame(held, offset_in(whole, view) or 0, view.shape, view.strides) for view in views]
+
+
+def _pixels(given: Array, bgr: bool) -> Array:
+    pixels = given
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     elif pixels.ndim == 3 and pixels.shape[2] not in CHANNEL_MODES:

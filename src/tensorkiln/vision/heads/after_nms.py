@@ -99,6 +99,7 @@ TENSORFLOW = detector(
     _tell_tensorflow,
     OPENCV,
     category_ids=True,
+    is_final=True,
     iou=1.0,
 )
 CAFFE = detector(
@@ -108,6 +109,7 @@ CAFFE = detector(
     _tell_caffe,
     OPENCV,
     category_ids=True,
+    is_final=True,
     iou=1.0,
 )
 TORCHVISION = detector(
@@ -117,6 +119,7 @@ TORCHVISION = detector(
     lambda model: {},
     category_ids=True,
     batched=False,
+    is_final=True,
     iou=1.0,
 )
 EFFICIENT_NMS = detector(
@@ -124,6 +127,7 @@ EFFICIENT_NMS = detector(
     _fits_efficient_nms,
     _read_efficient_nms,
     _tell_efficient_nms,
+    is_final=True,
     iou=1.0,
     y_first=False,
 )

@@ -10,7 +10,8 @@ import numpy as np
 from tensorkiln.engine.errors import OptionError
 from tensorkiln.engine.weights import Array
 from tensorkiln.vision.boxes import corners
-from tensorkiln.vision.heads.detection import OPENCV, Candidates, detector, sigmoid, softmax
+from tensorkiln.vision.heads.columns import Columns, detector_of_columns
+from tensorkiln.vision.heads.detection import OPENCV, Candidates, detector
 from tensorkiln.vision.heads.layout import Settings, Signature, describe
 from tensorkiln.vision.resize import Size
 
@@ -45,14 +46,12 @@ def _pair(outputs: Mapping[str, Array]) -> tuple[Array, Array]:
     return arrays[places[0]][0], arrays[places[1]][0]
 
 
-def _read_detr(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
-    boxes, logits = _pair(outputs)
-    return Candidates(corners(boxes[:, :2], boxes[:, 2:]) * (size * 2), softmax(logits)[:, :-1])
+def _locate_detr(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
+    return [Columns(*_pair(outputs), centred=True, unit=size, activation="softmax")]
 
 
-def _read_sigmoid_detr(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
-    boxes, logits = _pair(outputs)
-    return Candidates(corners(boxes[:, :2], boxes[:, 2:]) * (size * 2), sigmoid(logits))
+def _locate_sigmoid_detr(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
+    return [Columns(*_pair(outputs), centred=True, unit=size, activation="sigmoid")]
 
 
 def _tell_detr(model: Signature) -> Settings | None:
@@ -61,9 +60,9 @@ def _tell_detr(model: Signature) -> Settings | None:
     return {} if any(shape[1:] == _DETR_ON_COCO for shape in model.shapes) else None
 
 
-def _read_ssd(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
+def _locate_ssd(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
     boxes, scores = _pair(outputs)
-    return Candidates(boxes * (size * 2), scores[:, 1:])
+    return [Columns(boxes, scores[:, 1:], unit=size)]
 
 
 @functools.lru_cache(8)
@@ -104,20 +103,20 @@ def _tell_ultraface(model: Signature) -> Settings | None:
 
 _PAIR = "boxes of [batch, boxes, 4] and scores of [batch, boxes, classes]"
 
-DETR = detector(
-    _PAIR, _fits, _read_detr, _tell_detr, _DETR_IMAGES, category_ids=True, score=0.5, iou=1.0, clip=False
+DETR = detector_of_columns(
+    _PAIR, _fits, _locate_detr, _tell_detr, _DETR_IMAGES, category_ids=True, score=0.5, iou=1.0, clip=False
 )
-RT_DETR = detector(
+RT_DETR = detector_of_columns(
     _PAIR,
     _fits,
-    _read_sigmoid_detr,
+    _locate_sigmoid_detr,
     lambda model: {} if model.metadata.get("model_type") in _SIGMOID_MODELS else None,
     score=0.5,
     iou=1.0,
     multi_label=True,
     clip=False,
 )
-SSD = detector(_PAIR, _fits, _read_ssd, score=0.5, multi_label=True)
+SSD = detector_of_columns(_PAIR, _fits, _locate_ssd, score=0.5, multi_label=True)
 ULTRAFACE = detector(
     _PAIR,
     _fits,

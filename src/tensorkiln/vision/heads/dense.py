@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Literal
 
 import numpy as np
 
 from tensorkiln.engine.weights import Array
 from tensorkiln.vision.heads.detection import sigmoid, softmax
 from tensorkiln.vision.heads.layout import Layout, Settings, Shape, Signature
-from tensorkiln.vision.resize import Placement, sample
+from tensorkiln.vision.resize import Placement, Size, sample
 from tensorkiln.vision.results import Result
 
 _IMAGENET_CLASSES = 1000
@@ -74,15 +75,25 @@ def _map_shape(model: Signature) -> Shape:
     return (shape[3], *shape[1:3]) if _channels_last(shape) else shape[1:]
 
 
-def _segment(outputs: Mapping[str, Array], placement: Placement, settings: Settings) -> Result:
+def _locate_planes(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Array:
+    return _planes(_first(outputs))
+
+
+def reading_of(planes: Array, size: Size) -> Literal["foreground", "interpolated", "nearest"]:
     """Scores of a lower resolution than the input's are interpolated first, as their makers do."""
+    if len(planes) == 1:
+        return "foreground" if planes.dtype.kind == "f" else "nearest"
+    return "interpolated" if 2 * planes.shape[2] <= size[0] else "nearest"
+
+
+def _segment(outputs: Mapping[str, Array], placement: Placement, settings: Settings) -> Result:
     planes = _planes(_first(outputs))
     count, height, width = planes.shape
     x, y = placement.grid((width, height))
-    if count == 1 and planes.dtype.kind == "f":
+    if (reading := reading_of(planes, placement.input)) == "foreground":
         threshold = 0.5 if 0 <= planes.min() <= planes.max() <= 1 else 0.0
         labels = sample(planes[0], x, y) > threshold
-    elif count > 1 and 2 * width <= placement.input[0]:
+    elif reading == "interpolated":
         best, labels = sample(planes[0], x, y), np.zeros((len(y), len(x)), np.int16)
         for label, plane in enumerate(planes[1:], start=1):
             scores = sample(plane, x, y)
@@ -149,6 +160,7 @@ CLASSIFIER = Layout(
     _classify,
     {"top": 5, "score": 0.0, "background": False, "multi_label": False},
     _tell_classifier,
+    locate=lambda outputs, size, settings: _first(outputs).ravel(),
 )
 SEGMENTER = Layout(
     "segmentation",
@@ -157,6 +169,7 @@ SEGMENTER = Layout(
     _segment,
     {},
     _tell_segmenter,
+    locate=_locate_planes,
 )
 IMAGE = Layout(
     "image-to-image",
@@ -165,4 +178,5 @@ IMAGE = Layout(
     _to_image,
     {"range": [], "tile": True},
     _tell_image,
+    locate=_locate_planes,
 )

@@ -49,6 +49,7 @@ def detector(
     preprocess: Settings | None = None,
     category_ids: bool = False,
     batched: bool = True,
+    is_final: bool = False,
     **defaults: Any,
 ) -> Layout:
     """A row of the table, from a function that reads the candidates."""
@@ -56,9 +57,8 @@ def detector(
     def decode(arrays: Mapping[str, Array], placement: Placement, settings: Settings) -> Result:
         return select(read(arrays, placement.input, settings), placement, settings)
 
-    return Layout(
-        "detection", outputs, fits, decode, DEFAULTS | defaults, tell, preprocess or {}, category_ids, batched
-    )
+    told = (tell, preprocess or {}, category_ids, batched)
+    return Layout("detection", outputs, fits, decode, DEFAULTS | defaults, *told, is_final=is_final)
 
 
 def select(found: Candidates, placement: Placement, settings: Settings) -> Result:
@@ -68,18 +68,35 @@ def select(found: Candidates, placement: Placement, settings: Settings) -> Resul
     groups = np.zeros_like(labels) if settings["agnostic"] else labels
     kept = nms(found.boxes[rows], scores, groups, settings["iou"], settings["max_boxes"])
     rows = rows[kept]
-    whole = placement.to_source(found.boxes[rows])
-    boxes = whole.clip(0, np.array(placement.source * 2, np.float32)) if settings["clip"] else whole
-    keypoints = None if found.keypoints is None else found.keypoints[rows].astype(np.float32)
+    keypoints = None if found.keypoints is None else found.keypoints[rows]
+    fields = in_source(found.boxes[rows], scores[kept], labels[kept], keypoints, placement, settings)
+    return Result(**fields, masks=_masks(found, rows, placement))
+
+
+def in_source(
+    boxes: Array,
+    scores: Array,
+    labels: Array,
+    keypoints: Array | None,
+    placement: Placement,
+    settings: Settings,
+) -> dict[str, Any]:
+    """A result's fields, from the chosen boxes in the input's pixels."""
+    boxes = placement.to_source(boxes)
+    if settings["clip"]:
+        np.minimum(np.maximum(boxes, 0, out=boxes), np.array(placement.source * 2, np.float32), out=boxes)
     if keypoints is not None:
+        keypoints = keypoints.astype(np.float32)
         keypoints[..., :2] = placement.to_source(keypoints[..., :2]).clip(0, placement.source)
-    return Result(
-        boxes=boxes,
-        scores=scores[kept],
-        labels=labels[kept].astype(np.int64),
-        keypoints=keypoints,
-        masks=_masks(found, rows, whole, placement),
+    return {"boxes": boxes, "scores": scores, "labels": labels.astype(np.int64), "keypoints": keypoints}
+
+
+def mask_bounds(boxes: Array, placement: Placement) -> list[list[int]]:
+    """The whole pixels of the source that each mask may cover, given its box in the input's pixels."""
+    bounds: list[list[int]] = (
+        np.ceil(placement.to_source(boxes)).clip(0, placement.source * 2).astype(int).tolist()
     )
+    return bounds
 
 
 def _above_threshold(found: Candidates, settings: Settings) -> tuple[Array, Array, Array]:
@@ -95,13 +112,13 @@ def _above_threshold(found: Candidates, settings: Settings) -> tuple[Array, Arra
     return rows, labels, found.scores[rows, labels]
 
 
-def _masks(found: Candidates, rows: Array, boxes: Array, placement: Placement) -> Array | None:
+def _masks(found: Candidates, rows: Array, placement: Placement) -> Array | None:
     """Each map is resampled only within its box."""
     if found.mask is None:
         return None
     masks = np.zeros((len(rows), *placement.source[::-1]), bool)
-    for mask, row, box in zip(masks, rows, boxes, strict=True):
-        left, top, right, bottom = np.ceil(box).clip(0, placement.source * 2).astype(int)
+    boxes, bounds = placement.to_source(found.boxes[rows]), mask_bounds(found.boxes[rows], placement)
+    for mask, row, box, (left, top, right, bottom) in zip(masks, rows, boxes, bounds, strict=True):
         if right <= left or bottom <= top:
             continue
         plane = found.mask(row)

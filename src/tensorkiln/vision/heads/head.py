@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import math
 import numbers
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,6 +137,10 @@ class Head:
         """ "classification", "detection", "segmentation", "image-to-image", or "custom"."""
         return self.layout.task
 
+    @property
+    def all_settings(self) -> dict[str, Any]:
+        return {**self.layout.defaults, **self.settings}
+
     def setting(self, key: str) -> Any:
         return self.settings.get(key, self.layout.defaults.get(key))
 
@@ -154,34 +159,44 @@ class Head:
         Each is given by where it lay in the input, or by the input's (width, height), for results in the
         input's own pixels.
         """
-        model, layout = Signature((), describe(outputs)), self.layout
-        self.require_fit(model)
-        whole = batch == 1 or not layout.batched
-        if batch and not whole and any(shape[:1] != (batch,) for shape in model.shapes):
-            hint = "Use a batch of 1."
-            raise OptionError(f"The outputs {model} do not have a row for each of {batch} images.", hint)
-        settings, results = {**layout.defaults, **self.settings}, []
+        whole, layout, settings, results = self.check(outputs, batch), self.layout, self.all_settings, []
         arrays = {name: _widened(array) for name, array in outputs.items()}
         for index, image in enumerate(images):
             placement = image if isinstance(image, Placement) else Placement.stretch(image, image)
             own = arrays if whole else {name: array[index : index + 1] for name, array in arrays.items()}
-            result = self._decode_one(layout, own, placement, settings)
+            with self._reading(own):
+                result = layout.decode(own, placement, settings)
             results.append(dataclasses.replace(result, size=placement.source, names=self.names))
         return results
 
-    def _decode_one(
-        self, layout: Layout, outputs: Mapping[str, Array], placement: Placement, settings: Mapping[str, Any]
-    ) -> Result:
+    def check(self, outputs: Mapping[str, Any], batch: int | None) -> bool:
+        """Requires outputs that it can read. Says whether they are all one image's."""
+        model = Signature((), describe(outputs))
+        self.require_fit(model)
+        whole = batch == 1 or not self.layout.batched
+        if batch and not whole and any(shape[:1] != (batch,) for shape in model.shapes):
+            hint = "Use a batch of 1."
+            raise OptionError(f"The outputs {model} do not have a row for each of {batch} images.", hint)
+        return whole
+
+    def locate(self, outputs: Mapping[str, Array], size: Size) -> Any:
+        """What `Layout.locate` gives for one image's outputs."""
+        assert self.layout.locate is not None
+        with self._reading(outputs):
+            return self.layout.locate(outputs, size, self.all_settings)
+
+    @contextlib.contextmanager
+    def _reading(self, outputs: Mapping[str, Array]) -> Iterator[None]:
         """Shapes that fit a layout may still be at odds with its settings, or with each other."""
         try:
             with np.errstate(all="ignore"):
-                return layout.decode(outputs, placement, settings)
+                yield
         except (ValueError, IndexError, TypeError) as error:
             if self.function is not None:
                 raise
             raise OptionError(
                 f"The head {self} cannot read the outputs {Signature((), describe(outputs))}: {error}.",
-                hint=f"It reads {layout.outputs}. Check its settings, or choose another head.",
+                hint=f"It reads {self.layout.outputs}. Check its settings, or choose another head.",
             ) from error
 
     def __str__(self) -> str:

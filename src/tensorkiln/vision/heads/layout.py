@@ -101,6 +101,9 @@ class Layout:
     `fits` says whether outputs can be read in this way. `tell` gives the head's settings if it is certain
     that they should be, and None otherwise. `decode` reads the outputs for one image, which keep their batch
     axis. `defaults` has every setting.
+
+    A head with `locate` can run on a GPU. It looks at no value of the outputs, and gives views of them: a
+    detector's `Columns`, a classifier's scores, or planes of [channels, height, width].
     """
 
     task: str
@@ -112,3 +115,5 @@ class Layout:
     preprocess: Settings = field(default_factory=dict)  # how its makers prepare images
     category_ids: bool = False  # whether its labels are by custom a data set's ids, and not counted from 0
     batched: bool = True  # if not, the outputs are those of one image and have no batch axis
+    locate: Callable[[Mapping[str, Array], Size, Settings], Any] | None = None
+    is_final: bool = False  # whether the outputs are the chosen boxes already

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ import numpy as np
 
 from tensorkiln.engine.weights import Array
 from tensorkiln.vision.boxes import corners
+from tensorkiln.vision.heads.columns import Columns, detector_of_columns
 from tensorkiln.vision.heads.detection import OPENCV, Candidates, detector, sigmoid
 from tensorkiln.vision.heads.layout import Settings, Signature
 from tensorkiln.vision.resize import Size
@@ -21,44 +21,39 @@ _STRIDES = ((8, 16, 32), (8, 16, 32, 64))
 _DARKNET_LAYER = re.compile(r"\d{3,}_(yolo|gaussian_yolo|region)", re.IGNORECASE)
 
 
-def _split_extras(outputs: Mapping[str, Array], rows: Array, settings: Settings) -> tuple[Array, Candidates]:
+def _split_extras(outputs: Mapping[str, Array], rows: Array, settings: Settings) -> tuple[Array, Settings]:
     """Rows end in keypoints, or in the coefficients of the mask prototypes that a second output holds."""
     prototypes = next((array[0] for array in outputs.values() if array.ndim == 4), None)
-    extras = Candidates(rows, rows)
     if settings["keypoints"]:
-        count = math.prod(settings["keypoints"])
-        points = rows[:, -count:].reshape(len(rows), *settings["keypoints"])
-        return rows[:, :-count], dataclasses.replace(extras, keypoints=points)
-    if prototypes is not None:
-        weights = rows[:, -len(prototypes) :]
-        extras = dataclasses.replace(extras, mask=lambda row: np.tensordot(weights[row], prototypes, 1))
-        return rows[:, : -len(prototypes)], extras
-    return rows, extras
+        count, prototypes = math.prod(settings["keypoints"]), None
+    elif prototypes is not None:
+        count = len(prototypes)
+    else:
+        return rows, {}
+    return rows[:, :-count], {"extras": rows[:, -count:], "prototypes": prototypes}
 
 
 def _rows(outputs: Mapping[str, Array]) -> Array:
     return np.asarray(next(array[0] for array in outputs.values() if array.ndim == 3))
 
 
-def _read_v8(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
+def _locate_v8(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
     rows, extras = _split_extras(outputs, _rows(outputs).T, settings)
-    return dataclasses.replace(extras, boxes=corners(rows[:, :2], rows[:, 2:4]), scores=rows[:, 4:])
+    return [Columns(rows[:, :4], rows[:, 4:], centred=True, **extras)]
 
 
-def _read_v5(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
+def _locate_v5(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
     rows, extras = _split_extras(outputs, _rows(outputs), settings)
-    scores = rows[:, 5:] * rows[:, 4:5]
-    return dataclasses.replace(extras, boxes=corners(rows[:, :2], rows[:, 2:4]), scores=scores)
+    return [Columns(rows[:, :4], rows[:, 5:], centred=True, objectness=rows[:, 4], **extras)]
 
 
-def _read_end_to_end(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
+def _locate_end_to_end(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
     rows, extras = _split_extras(outputs, _rows(outputs), settings)
-    return dataclasses.replace(extras, boxes=rows[:, :4], scores=rows[:, 4], labels=rows[:, 5])
+    return [Columns(rows[:, :4], rows[:, 4:5], labels=rows[:, 5], **extras)]
 
 
-def _read_darknet(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
-    rows = np.concatenate([array[0] for array in outputs.values()])
-    return Candidates(corners(rows[:, :2], rows[:, 2:4]) * np.array(size * 2, np.float32), rows[:, 5:])
+def _locate_darknet(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
+    return [Columns(array[0, :, :4], array[0, :, 5:], centred=True, unit=size) for array in outputs.values()]
 
 
 def _read_fastestdet(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
@@ -151,36 +146,36 @@ def _fits_darknet(model: Signature) -> bool:
     return set(model.ranks) == {3} and len(widths) == 1 and (widths.pop() or 6) >= 6
 
 
-YOLOV8 = detector(
+YOLOV8 = detector_of_columns(
     "[batch, 4 + classes, boxes], with mask prototypes beside it or not",
     lambda model: _fits(model, 0, 5),
-    _read_v8,
+    _locate_v8,
     _tell_v8,
     _LETTERBOX,
     iou=0.7,
     keypoints=[],
 )
-YOLOV5 = detector(
+YOLOV5 = detector_of_columns(
     "[batch, boxes, 5 + classes] in pixels, with mask prototypes beside it or not",
     lambda model: _fits(model, 1, 6),
-    _read_v5,
+    _locate_v5,
     _tell_v5,
     _LETTERBOX,
     keypoints=[],
 )
-END_TO_END = detector(
+END_TO_END = detector_of_columns(
     "[batch, boxes, 6], as corners, score and class",
     _fits_end_to_end,
-    _read_end_to_end,
+    _locate_end_to_end,
     _tell_end_to_end,
     _LETTERBOX,
     iou=1.0,
     keypoints=[],
 )
-DARKNET = detector(
+DARKNET = detector_of_columns(
     "[batch, boxes, 5 + classes] in fractions of the image, for each detection layer",
     _fits_darknet,
-    _read_darknet,
+    _locate_darknet,
     lambda model: {} if all(_DARKNET_LAYER.fullmatch(spec.name) for spec in model.outputs) else None,
     OPENCV,
     multi_label=True,
