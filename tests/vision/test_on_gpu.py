@@ -164,6 +164,13 @@ def test_detectors_with_two_outputs(engine, head):
     assert all(len(result.boxes) > 5 for result in results)
 
 
+def test_boxes_from_priors(engine):
+    offsets, scores = uniform(4, 108, 4, low=-2, high=2), uniform(4, 108, 3)
+    faces = assert_decoded_alike(engine, "ultraface:strides=[8,16],sizes=[[10,16],[32]]", offsets, scores)
+    cells = assert_decoded_alike(engine, "fastestdet", uniform(4, 11, 6, 8, low=-0.5))
+    assert all(len(result.boxes) > 5 for result in faces + cells)
+
+
 def test_darknets_layers_compete(engine):
     results = assert_decoded_alike(engine, "darknet", uniform(4, 90, 9), uniform(4, 360, 9))
     assert all(len(result.boxes) > 5 for result in results)

@@ -129,10 +129,9 @@ class Predictor:
             if isinstance(each, InputError):
                 results.append(each)
                 continue
-            about = {"source": frame.source, "frame": frame.number, "time": frame.time, "original": each[1]}
-            results.append(
-                Result(**next(found) | about | {"size": each[0].shape[1::-1], "names": self._head.names})
-            )
+            fields = next(found) | {"size": each[0].shape[1::-1], "names": self._head.names}
+            fields.update(source=frame.source, frame=frame.number, time=frame.time, original=each[1])
+            results.append(Result(**fields))
         return results
 
     def _read(self, frame: Frame) -> tuple[Pixels, Pixels | str] | InputError:

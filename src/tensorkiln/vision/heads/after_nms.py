@@ -99,7 +99,6 @@ TENSORFLOW = detector(
     _tell_tensorflow,
     OPENCV,
     category_ids=True,
-    is_final=True,
     iou=1.0,
 )
 CAFFE = detector(
@@ -109,7 +108,6 @@ CAFFE = detector(
     _tell_caffe,
     OPENCV,
     category_ids=True,
-    is_final=True,
     iou=1.0,
 )
 TORCHVISION = detector(
@@ -119,7 +117,6 @@ TORCHVISION = detector(
     lambda model: {},
     category_ids=True,
     batched=False,
-    is_final=True,
     iou=1.0,
 )
 EFFICIENT_NMS = detector(
@@ -127,7 +124,6 @@ EFFICIENT_NMS = detector(
     _fits_efficient_nms,
     _read_efficient_nms,
     _tell_efficient_nms,
-    is_final=True,
     iou=1.0,
     y_first=False,
 )

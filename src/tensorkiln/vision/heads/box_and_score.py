@@ -9,9 +9,8 @@ import numpy as np
 
 from tensorkiln.engine.errors import OptionError
 from tensorkiln.engine.weights import Array
-from tensorkiln.vision.boxes import corners
 from tensorkiln.vision.heads.columns import Columns, detector_of_columns
-from tensorkiln.vision.heads.detection import OPENCV, Candidates, detector
+from tensorkiln.vision.heads.detection import OPENCV
 from tensorkiln.vision.heads.layout import Settings, Signature, describe
 from tensorkiln.vision.resize import Size
 
@@ -47,11 +46,11 @@ def _pair(outputs: Mapping[str, Array]) -> tuple[Array, Array]:
 
 
 def _locate_detr(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
-    return [Columns(*_pair(outputs), centred=True, unit=size, activation="softmax")]
+    return [Columns(*_pair(outputs), coding="centres", unit=size, activation="softmax")]
 
 
 def _locate_sigmoid_detr(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
-    return [Columns(*_pair(outputs), centred=True, unit=size, activation="sigmoid")]
+    return [Columns(*_pair(outputs), coding="centres", unit=size, activation="sigmoid")]
 
 
 def _tell_detr(model: Signature) -> Settings | None:
@@ -76,7 +75,7 @@ def _priors(size: Size, strides: tuple[int, ...], sides: tuple[tuple[float, ...]
     return np.asarray(np.concatenate(levels) / (size * 2)).clip(0, 1).astype(np.float32)
 
 
-def _read_priors(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
+def _locate_offsets(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
     offsets, scores = _pair(outputs)
     priors = _priors(size, tuple(settings["strides"]), tuple(map(tuple, settings["sizes"])))
     if len(priors) != len(offsets):
@@ -84,10 +83,7 @@ def _read_priors(outputs: Mapping[str, Array], size: Size, settings: Settings) -
             f"The head's strides and sizes give {len(priors)} prior boxes, and the model has {len(offsets)}.",
             hint="Give the model's own, as in ultraface:strides=[8,16],sizes=[[10,16],[32,48]].",
         )
-    for_centre, for_size = settings["variances"]
-    centres = priors[:, :2] + offsets[:, :2] * for_centre * priors[:, 2:]
-    boxes = corners(centres, priors[:, 2:] * np.exp(offsets[:, 2:] * for_size))
-    return Candidates(boxes * (size * 2), scores[:, 1:])
+    return [Columns(offsets, scores[:, 1:], "offsets", size, priors, tuple(settings["variances"]))]
 
 
 def _tell_ultraface(model: Signature) -> Settings | None:
@@ -117,10 +113,10 @@ RT_DETR = detector_of_columns(
     clip=False,
 )
 SSD = detector_of_columns(_PAIR, _fits, _locate_ssd, score=0.5, multi_label=True)
-ULTRAFACE = detector(
+ULTRAFACE = detector_of_columns(
     _PAIR,
     _fits,
-    _read_priors,
+    _locate_offsets,
     _tell_ultraface,
     OPENCV | {"scale": 1, "mean": 127, "std": 128},
     score=0.7,

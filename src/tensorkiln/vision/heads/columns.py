@@ -17,17 +17,26 @@ from tensorkiln.vision.resize import Size
 
 @dataclass(frozen=True)
 class Columns:
-    """Each array is a view of an output, with a row for each box: nothing has been computed or copied.
+    """Views of the outputs, with a row for each box: nothing has been computed or copied.
 
-    `scores` is [N, classes], or [N, 1] if there are `labels`. A softmax's last class means "no object".
-    `extras` are keypoints, or the weights of `prototypes` in a mask.
+    `scores` is [N, classes], or [N, 1] if there are `labels`. `extras` are keypoints, or the weights of
+    `prototypes` in a mask. `coding` says what the four numbers of a box are:
+
+    - "corners", or "centres" and sizes;
+    - "offsets" from `priors`, as in SSD, which `variances` scale;
+    - "cells", as in FastestDet: a tanh's step from a prior's centre, and the logits of the sizes.
+
+    A "softmax" ends in a class that means "no object". A score is multiplied by `objectness`, or joined with
+    it in FastestDet's "geometric" mean.
     """
 
     boxes: Array
     scores: Array
-    centred: bool = False  # whether boxes are centres and sizes, and not corners
+    coding: Literal["corners", "centres", "offsets", "cells"] = "corners"
     unit: Size = (1, 1)  # the input's pixels in one of the boxes' units
-    activation: Literal["", "sigmoid", "softmax"] = ""
+    priors: Array | None = None  # float32 centres and sizes, which are no part of an output
+    variances: tuple[float, float] = (1, 1)
+    activation: Literal["", "sigmoid", "softmax", "geometric"] = ""
     objectness: Array | None = None
     labels: Array | None = None
     extras: Array | None = None
@@ -39,15 +48,31 @@ class Columns:
         if len(self.boxes) != len(self.scores):
             raise ValueError("there are not as many boxes as rows of scores")
 
+    def _corners(self) -> Array:
+        first, second = self.boxes[:, :2], self.boxes[:, 2:]
+        if self.priors is None:
+            return corners(first, second) if self.coding == "centres" else self.boxes
+        centres, sizes = self.priors[:, :2], self.priors[:, 2:]
+        if self.coding == "cells":
+            return corners(centres + np.tanh(first) * sizes, sigmoid(second))
+        return corners(
+            centres + first * self.variances[0] * sizes, sizes * np.exp(second * self.variances[1])
+        )
+
+    def _scores(self) -> Array:
+        scores = self.scores
+        if self.activation in ("sigmoid", "softmax"):
+            scores = sigmoid(scores) if self.activation == "sigmoid" else softmax(scores)[:, :-1]
+        if self.objectness is None:
+            return scores
+        if self.activation == "geometric":
+            return np.asarray(self.objectness[:, None].clip(0) ** 0.6 * scores.clip(0) ** 0.4)
+        return np.asarray(scores * self.objectness[:, None])
+
     def decode(self, settings: Settings) -> Candidates:
-        boxes = corners(self.boxes[:, :2], self.boxes[:, 2:]) if self.centred else self.boxes
+        boxes, scores = self._corners(), self._scores()
         if self.unit != (1, 1):
             boxes = boxes * np.array(self.unit * 2, np.float32)
-        scores = self.scores
-        if self.activation:
-            scores = sigmoid(scores) if self.activation == "sigmoid" else softmax(scores)[:, :-1]
-        if self.objectness is not None:
-            scores = scores * self.objectness[:, None]
         found = Candidates(boxes, scores if self.labels is None else scores[:, 0], self.labels)
         if (extras := self.extras) is None:
             return found
@@ -69,8 +94,7 @@ def detector_of_columns(
         parts = [part.decode(settings) for part in locate(arrays, size, settings)]
         if len(parts) == 1:
             return parts[0]
-        return Candidates(
-            *map(np.concatenate, zip(*((part.boxes, part.scores) for part in parts), strict=True))
-        )
+        boxes, scores = zip(*((part.boxes, part.scores) for part in parts), strict=True)
+        return Candidates(np.concatenate(boxes), np.concatenate(scores))
 
     return replace(detector(outputs, fits, read, *more, **defaults), locate=locate)

@@ -49,7 +49,6 @@ def detector(
     preprocess: Settings | None = None,
     category_ids: bool = False,
     batched: bool = True,
-    is_final: bool = False,
     **defaults: Any,
 ) -> Layout:
     """A row of the table, from a function that reads the candidates."""
@@ -57,8 +56,9 @@ def detector(
     def decode(arrays: Mapping[str, Array], placement: Placement, settings: Settings) -> Result:
         return select(read(arrays, placement.input, settings), placement, settings)
 
-    told = (tell, preprocess or {}, category_ids, batched)
-    return Layout("detection", outputs, fits, decode, DEFAULTS | defaults, *told, is_final=is_final)
+    return Layout(
+        "detection", outputs, fits, decode, DEFAULTS | defaults, tell, preprocess or {}, category_ids, batched
+    )
 
 
 def select(found: Candidates, placement: Placement, settings: Settings) -> Result:

@@ -116,4 +116,3 @@ class Layout:
     category_ids: bool = False  # whether its labels are by custom a data set's ids, and not counted from 0
     batched: bool = True  # if not, the outputs are those of one image and have no batch axis
     locate: Callable[[Mapping[str, Array], Size, Settings], Any] | None = None
-    is_final: bool = False  # whether the outputs are the chosen boxes already

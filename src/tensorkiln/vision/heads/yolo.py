@@ -9,9 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensorkiln.engine.weights import Array
-from tensorkiln.vision.boxes import corners
 from tensorkiln.vision.heads.columns import Columns, detector_of_columns
-from tensorkiln.vision.heads.detection import OPENCV, Candidates, detector, sigmoid
+from tensorkiln.vision.heads.detection import OPENCV
 from tensorkiln.vision.heads.layout import Settings, Signature
 from tensorkiln.vision.resize import Size
 
@@ -39,12 +38,12 @@ def _rows(outputs: Mapping[str, Array]) -> Array:
 
 def _locate_v8(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
     rows, extras = _split_extras(outputs, _rows(outputs).T, settings)
-    return [Columns(rows[:, :4], rows[:, 4:], centred=True, **extras)]
+    return [Columns(rows[:, :4], rows[:, 4:], coding="centres", **extras)]
 
 
 def _locate_v5(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
     rows, extras = _split_extras(outputs, _rows(outputs), settings)
-    return [Columns(rows[:, :4], rows[:, 5:], centred=True, objectness=rows[:, 4], **extras)]
+    return [Columns(rows[:, :4], rows[:, 5:], coding="centres", objectness=rows[:, 4], **extras)]
 
 
 def _locate_end_to_end(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
@@ -53,16 +52,21 @@ def _locate_end_to_end(outputs: Mapping[str, Array], size: Size, settings: Setti
 
 
 def _locate_darknet(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
-    return [Columns(array[0, :, :4], array[0, :, 5:], centred=True, unit=size) for array in outputs.values()]
+    return [
+        Columns(array[0, :, :4], array[0, :, 5:], coding="centres", unit=size) for array in outputs.values()
+    ]
 
 
-def _read_fastestdet(outputs: Mapping[str, Array], size: Size, settings: Settings) -> Candidates:
+def _locate_fastestdet(outputs: Mapping[str, Array], size: Size, settings: Settings) -> list[Columns]:
     cells = next(iter(outputs.values()))[0]
     channels, height, width = cells.shape
-    rows = cells.reshape(channels, -1).T
-    grid = np.stack(np.divmod(np.arange(len(rows)), width)[::-1], axis=1)
-    boxes = corners((grid + np.tanh(rows[:, 1:3])) / (width, height), sigmoid(rows[:, 3:5]))
-    return Candidates(boxes * (size * 2), rows[:, :1].clip(0) ** 0.6 * rows[:, 5:].clip(0) ** 0.4)
+    rows, (y, x) = cells.reshape(channels, -1).T, np.divmod(np.arange(height * width), width)
+    priors = (np.stack(np.broadcast_arrays(x, y, 1, 1), axis=1) / ((width, height) * 2)).astype(np.float32)
+    return [
+        Columns(
+            rows[:, 1:5], rows[:, 5:], "cells", size, priors, activation="geometric", objectness=rows[:, 0]
+        )
+    ]
 
 
 def _table(model: Signature) -> tuple[int | None, int | None]:
@@ -180,10 +184,10 @@ DARKNET = detector_of_columns(
     OPENCV,
     multi_label=True,
 )
-FASTESTDET = detector(
+FASTESTDET = detector_of_columns(
     "[batch, 5 + classes, rows, columns]",
     lambda model: model.ranks == [4] and (model.shapes[0][1] or 6) >= 6,
-    _read_fastestdet,
+    _locate_fastestdet,
     lambda model: {} if model.ending() == ("Sigmoid", "Conv", "Softmax") else None,
     OPENCV | {"bgr": True},
 )

@@ -28,8 +28,10 @@ class Nvrtc:
             ctypes.CDLL(str(builtins))
         return ctypes.CDLL(str(self.path))
 
-    def compile(self, text: str, headers: Mapping[str, bytes], options: Sequence[str]) -> tuple[bytes, str]:
-        """The cubin, and the compiler's log. A failure is a `ValueError` with the start of the log."""
+    def compile(
+        self, text: str, headers: Mapping[str, bytes], options: Sequence[str], part: str = "CUBIN"
+    ) -> tuple[bytes, str]:
+        """The cubin or the PTX, and the compiler's log. A failure is a `ValueError` with the log's start."""
         program = ctypes.c_void_p()
         included = len(headers), _strings(list(headers.values())), _strings([*map(str.encode, headers)])
         self._call("nvrtcCreateProgram", ctypes.byref(program), text.encode(), b"kernel.cu", *included)
@@ -40,7 +42,7 @@ class Nvrtc:
             log = self._read(program, "ProgramLog").decode(errors="replace").rstrip("\0")
             if failed:
                 raise ValueError(log[:1500] or f"NVRTC failed with status {failed}")
-            return self._read(program, "CUBIN"), log
+            return self._read(program, part), log
         finally:
             self._library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -19,6 +19,6 @@ def compile_text(kernel: KernelText) -> tuple[bytes, str]:
     """The cubin, and the compiler's log."""
     if (library := nvrtc.find(kernel.cuda_version)) is None:
         raise ValueError(f"NVRTC for CUDA {kernel.cuda_version} is not installed")
-    arch = f"sm_{kernel.arch}" + "a" * (kernel.arch == 90)
+    arch = f"compute_{kernel.arch}" if kernel.ptx else f"sm_{kernel.arch}" + "a" * (kernel.arch == 90)
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v", "-diag-suppress=177"]
-    return library.compile(kernel.text, headers(), options)
+    return library.compile(kernel.text, headers(), options, "PTX" if kernel.ptx else "CUBIN")

@@ -18,7 +18,8 @@ from tensorkiln.vision.heads.detection import in_source
 from tensorkiln.vision.heads.layout import Settings
 from tensorkiln.vision.resize import Placement
 
-_ACTIVATIONS = ("", "sigmoid", "softmax")  # as in select.cu
+_CODINGS = ("corners", "centres", "offsets", "cells")  # as in select.cu
+_ACTIVATIONS = ("", "sigmoid", "softmax", "geometric")
 _RECORDS = "the results"
 _FIELDS = 6  # of a record, ahead of its extras: a box, a score and a label
 
@@ -62,8 +63,10 @@ class Detector:
                 "threshold",
                 *found,
                 *(field for view in views for field in view.within(outputs)),
-                *(images, first_row, len(part.boxes), part.centred, _ACTIVATIONS.index(part.activation)),
-                *(settings["multi_label"], *map(float, (*part.unit, settings["score"]))),
+                0 if part.priors is None else workspace.constant(f"the priors from {first_row}", part.priors),
+                *(images, first_row, len(part.boxes)),
+                *(_CODINGS.index(part.coding), _ACTIVATIONS.index(part.activation), settings["multi_label"]),
+                *map(float, (*part.unit, *part.variances, settings["score"])),
                 threads=images * len(part.boxes),
             )
             first_row += len(part.boxes)

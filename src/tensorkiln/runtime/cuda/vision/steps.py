@@ -157,12 +157,10 @@ class GpuSteps:
     def _decoder(
         self, head: Head, outputs: Mapping[str, Any], size: tuple[int, int], rows: int
     ) -> _Decoder | None:
+        if head.function:
+            self._say("The head runs", "it is a function")
         if head.layout.locate is None:
-            if not head.layout.is_final:
-                self._say(
-                    f"The head {head.name} runs", "it is a function" if head.function else "it has no kernel"
-                )
-            return None
+            return None  # or else the outputs are the chosen boxes already
         if not all(isinstance(value, DeviceArray) for value in outputs.values()):
             return None  # the host made the input, or an output is no tensor
         key = str(head), size, rows, *((array.shape, array.dtype) for array in outputs.values())

@@ -60,7 +60,7 @@ class Workspace:
                 held[0].close()
             memory = Pinned(self.device, _with_room(nbytes))
             content = (ctypes.c_char * memory.nbytes).from_address(memory.address)
-            self._pinned[purpose] = memory, np.frombuffer(content, np.uint8)
+            self._pinned[purpose] = memory, np.frombuffer(memoryview(content), np.uint8)
         return self._pinned[purpose][1][:nbytes]
 
     def upload(self, purpose: str, nbytes: int) -> None:

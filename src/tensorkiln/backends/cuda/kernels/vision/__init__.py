@@ -40,9 +40,9 @@ def compile_for(target: Target, plan_version: int) -> tuple[Kernel, ...]:
     """If it can, with the version of CUDA that the plan needs anyway. Empty if no NVRTC has the target."""
     newest = 12 if target.arch < _OLDEST_ARCH_OF_CUDA_13 else target.cuda_version
     version = next(filter(nvrtc.find, (max(min(plan_version, newest), target.oldest_cuda), newest)), None)
-    if version is None or target.ptx or not _knows(version, target.arch):
+    if version is None or not _knows(version, target.arch):
         return ()
-    text = KernelText("vision", source(), (), 1, 1, target.arch, "c++", cuda_version=version)
+    text = KernelText("vision", source(), (), 1, 1, target.arch, "c++", cuda_version=version, ptx=target.ptx)
     module = compiler.compile_kernels([text], silent)[text]
     if isinstance(module, str):
         raise BuildError(f"The kernels of `predict` do not compile for {target.name}: {module}")

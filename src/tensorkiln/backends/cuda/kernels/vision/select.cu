@@ -27,29 +27,53 @@ DEVICE float score_of(uint64 key) {
 DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 DEVICE bool is_finite(float x) { return fabsf(x) <= 3.402823466e38f; }
 
-enum Activation { NONE, SIGMOID, SOFTMAX };  // a softmax is over one more class, which means "no object"
+// As `Columns` in vision/heads/columns.py has them.
+enum Coding { CORNERS, CENTRES, OFFSETS, CELLS };
+enum Activation { NONE, SIGMOID, SOFTMAX, GEOMETRIC };
 
 struct Threshold {
   Candidates found;
   View boxes, scores, objectness, labels;
-  int64 images, first_row, rows, centred, activation, multi_label;
-  double unit[2], least;
+  const float* priors;
+  int64 images, first_row, rows, coding, activation, multi_label;
+  double unit[2], variances[2], least;
 };
+
+DEVICE Box decoded(const Threshold& job, int64 image, int64 row) {
+  float ends[2][2];
+  for (int axis = 0; axis < 2; ++axis) {
+    float first = job.boxes.at(image, row, axis), second = job.boxes.at(image, row, axis + 2);
+    if (job.priors) {
+      const float centre = job.priors[4 * row + axis], size = job.priors[4 * row + axis + 2];
+      first = centre + times(job.coding == CELLS ? tanhf(first) : times(first, float(job.variances[0])), size);
+      second = job.coding == CELLS ? sigmoid(second) : times(size, expf(times(second, float(job.variances[1]))));
+    }
+    ends[0][axis] = times(job.coding == CORNERS ? first : first - second / 2, float(job.unit[axis]));
+    ends[1][axis] = times(job.coding == CORNERS ? second : first + second / 2, float(job.unit[axis]));
+  }
+  return {ends[0][0], ends[0][1], ends[1][0], ends[1][1]};
+}
+
+__device__ __noinline__ float power(float x, float exponent) { return powf(x < 0 ? 0 : x, exponent); }
 
 DEVICE void threshold_row(const Threshold& job, int64 image, int64 row) {
   const Candidates& found = job.found;
   const int classes = found.classes;
   const auto given = [&](int label) { return job.scores.at(image, row, label); };
-  const float objectness = job.objectness.address ? job.objectness.at(image, row) : 1, least = job.least;
-  float largest = 0, sum = 0;
+  const float least = job.least;
+  float objectness = job.objectness.address ? job.objectness.at(image, row) : 1, largest = 0, sum = 0;
+  if (job.activation == GEOMETRIC) objectness = power(objectness, 0.6f);
   if (job.activation == SOFTMAX) {
     largest = given(classes);
     ROLLED for (int label = 0; label < classes; ++label) largest = fmaxf(largest, given(label));
     ROLLED for (int label = 0; label <= classes; ++label) sum += expf(given(label) - largest);
   }
   const auto score = [&](int label) {
-    const float x = given(label);
-    return times(job.activation == NONE ? x : job.activation == SIGMOID ? sigmoid(x) : expf(x - largest) / sum, objectness);
+    float x = given(label);
+    if (job.activation == SIGMOID) x = sigmoid(x);
+    if (job.activation == SOFTMAX) x = expf(x - largest) / sum;
+    if (job.activation == GEOMETRIC) x = power(x, 0.4f);
+    return times(x, objectness);
   };
 
   float best = score(0);
@@ -65,11 +89,7 @@ DEVICE void threshold_row(const Threshold& job, int64 image, int64 row) {
   }
   if (!(best > least)) return;
 
-  float a = job.boxes.at(image, row, 0), b = job.boxes.at(image, row, 1);
-  float c = job.boxes.at(image, row, 2), d = job.boxes.at(image, row, 3);
-  const Box plain = job.centred ? Box{a - c / 2, b - d / 2, a + c / 2, b + d / 2} : Box{a, b, c, d};
-  const float across = job.unit[0], down = job.unit[1];
-  const Box box{times(plain.x1, across), times(plain.y1, down), times(plain.x2, across), times(plain.y2, down)};
+  const Box box = decoded(job, image, row);
   if (!(is_finite(box.x1) && is_finite(box.y1) && is_finite(box.x2) && is_finite(box.y2))) return;
   const int64 place = job.first_row + row;
   if (job.labels.address) {
