@@ -14,6 +14,7 @@ from tensorkiln.engine.errors import DeviceError, InputError
 from tensorkiln.engine.progress import warn
 from tensorkiln.engine.schema import TensorSpec
 from tensorkiln.engine.weights import Array
+from tensorkiln.runtime.cuda import host_copy
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.driver import cu
 from tensorkiln.runtime.cuda.executor import CudaExecutor
@@ -50,6 +51,7 @@ class GpuSteps:
 
     def __init__(self, executor: CudaExecutor) -> None:
         self._executor, self._device = executor, executor.device
+        self._copiers = host_copy.copy_workers()
         self._lock = threading.Lock()
         self._functions: dict[str, Function] | None = None
         self._idle: list[Workspace] = []
@@ -88,8 +90,11 @@ class GpuSteps:
         return self._copied_on_device(array) if copy and array.size else array
 
     def _copied(self, array: Array) -> Array:
+        """Results keep it, so it is not pinned."""
+        if not array.flags.c_contiguous or array.dtype != np.uint8:
+            return np.copy(array)
         copy = self._executor.program.results.empty(array.shape, array.dtype)
-        np.copyto(copy, array)
+        host_copy.copy(self._copiers, copy.ctypes.data, array.ctypes.data, array.nbytes)
         return copy
 
     def _copied_on_device(self, array: DeviceArray) -> DeviceArray:
