@@ -160,6 +160,17 @@ def test_a_large_batch_is_checked_in_three_rows_where_they_are_independent(monke
     assert seen == batches
 
 
+@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"ranges": {"x": (-4, 4)}}])
+def test_a_large_batch_that_cleaning_builds_in_is_checked(options):
+    text = """(float[n, 6] x) => (y) {
+        rows = Shape<end = 1>(x)  shape = Concat<axis = 0>(rows, rest)
+        a = MatMul(x, w)  b = Reshape(a, shape)  y = Softmax(b)
+    }"""
+    model = model_from(text, rest=np.array([2, 3]), w=np.eye(6, dtype=np.float32))
+    engine = tk.build(model, shapes={"x": (40, 6)}, device="cpu", **options)
+    assert engine.report["check"]["status"] == "passed"
+
+
 def test_a_wrong_engine_with_a_large_batch_is_refused(monkeypatch):
     with_unsound_rewrite(monkeypatch, "Neg", "Abs")
     with pytest.raises(tk.BuildError, match="differs from the source"):

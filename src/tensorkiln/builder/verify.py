@@ -241,13 +241,20 @@ def _spot_check(engine: Engine, models: _Models, feeds: Mapping[str, Array]) -> 
         outputs = engine.run(dict(feeds))
         if any(not isinstance(array, np.ndarray) or array.shape[:1] != batch for array in outputs.values()):
             return None
-        models = dataclasses.replace(models, cleaned=cleaned, portable=portable)
-        errors, suspects = models.compare(
+        freed = dataclasses.replace(models, cleaned=cleaned, portable=portable)
+        errors, suspects = freed.compare(
             {name: array[rows] for name, array in outputs.items()}, reference, expected, few
         )
     except (InputError, ModelError):
         return None
-    return None if suspects else (errors, [], models, few)
+    if suspects:
+        return None
+    if models.precision != "fp32":  # the checks that follow run our graphs, which may have the batch built in
+        try:
+            _plain(cleaned)(few)
+        except (InputError, ModelError):
+            return errors, [], models, feeds
+    return errors, [], freed, few
 
 
 def _of_any_batch(model: ir.Model) -> ir.Model:

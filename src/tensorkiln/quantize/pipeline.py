@@ -132,8 +132,8 @@ class _Job:
         network, judge = survey(self.model, self.samples.first_feeds()), None
         if self.samples.all:
             groups = counted(self.samples, self.samples.all, self.options.progress, 0)
-            runner = self.runner.sized_for(network)
-            extremes = Observer(self.model, Watch(), runner).observe(groups, len(self.samples.all)).extremes
+            runner, runs = self.runner.sized_for(network), self.samples.runs(self.samples.all)
+            extremes = Observer(self.model, Watch(), runner).observe(groups, runs).extremes
             head = options.head if precision == "int8" else None  # FP16 is held to the scores' own aim
             judge = Judge.choosing(self.model, self.samples, runner, (), options.task, head)
         guard, places = self._half_guard(network, model, extremes, judge)

@@ -75,12 +75,13 @@ class Runner:
         return compile_model(model, threads=self.cores - max(min(self.lanes, runs), 1) + 1, **settings)
 
     def map(self, function: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
-        """The results in order. Only a few items are read ahead."""
-        if self.lanes == 1:
-            yield from map(function, items)
-            return
+        """The results in order. Only a few items are read ahead.
+
+        `function` should make few, long calls into NumPy: with short ones, lanes queue for Python's lock.
+        """
+        jobs = (functools.partial(function, item) for item in items)
         with _single_threaded_blas:
-            yield from overlapped((functools.partial(function, item) for item in items), self.lanes)
+            yield from overlapped(jobs, self.lanes) if self.lanes > 1 else (job() for job in jobs)
 
     def _gpu_pays(self, model: ir.Model, runs: int) -> bool:
         """The runs themselves then cost next to nothing, but kernels have to be compiled first."""

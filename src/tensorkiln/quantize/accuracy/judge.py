@@ -66,7 +66,7 @@ class Judge:
         self._objects: list[Result] = []
         feeds = next(samples.groups(judged)).feeds
         # With `keeps_memory`, the results that are kept would hold on to it all.
-        with self._running(model, len(judged), keeps_memory=False) as run:
+        with self._running(model, samples.runs(judged), keeps_memory=False) as run:
             if task is None and self._head is None:
                 first = run(feeds)
                 task = guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
@@ -108,15 +108,17 @@ class Judge:
         tallies, detections = [Tally(part) for part in self.parts], []
         with self._running(model, min(runs, len(self._runs)), keeps_memory=True) as run:
 
-            def errors(case: tuple[Group, Mapping[str, Array]]) -> tuple[list[Tally], list[Result]]:
+            def errors(
+                case: tuple[Group, Mapping[str, Array]],
+            ) -> tuple[list[Tally], Group, dict[str, Array]]:
                 (group, truth), own = case, [Tally(part) for part in self.parts]
                 tensors, outputs = self._results(run, group)
                 for tally in own:
                     tally.add(truth[tally.part.tensor], tensors[tally.part.tensor])
-                return own, detect(head, group, outputs)
+                return own, group, outputs
 
-            for own, found in self._runner.map(errors, zip(groups, self._truth, strict=False)):
-                detections += found
+            for own, group, outputs in self._runner.map(errors, zip(groups, self._truth, strict=False)):
+                detections += detect(head, group, outputs)
                 for tally, more in zip(tallies, own, strict=True):
                     tally.merge(more)
         verdict = Verdict([finding for tally in tallies for finding in tally.findings()])
@@ -125,9 +127,7 @@ class Judge:
     def _record(self, run: Run, judged: Sequence[Sample], spare: Sequence[Sample]) -> list[Result]:
         """Keeps FP32's results. Returns the detections that they give once they are rounded to FP16."""
         rounded: list[Result] = []
-        groups = itertools.chain(
-            self._samples.groups(judged), *(self._samples.groups([one]) for one in spare)
-        )
+        groups = itertools.chain(self._samples.groups(judged), self._samples.groups(spare))
         with contextlib.closing(self._runner.map(lambda g: (g, *self._results(run, g)), groups)) as results:
             for group, tensors, outputs in results:
                 is_spare = len(self.judged) >= len(judged)

@@ -176,7 +176,7 @@ class Calibrator:
 
             def observe(some: list[Sample], done: int, moments: bool) -> Statistics:
                 return observer.observe(
-                    counted(samples, some, self.options.progress, done), len(some), moments
+                    counted(samples, some, self.options.progress, done), samples.runs(some), moments
                 )
 
             first = observe(sampled, 0, moments=True)
@@ -185,7 +185,7 @@ class Calibrator:
             count = zoomed_crops_per_sample(len(samples.all), network.work) if auto else 0
             for statistics, some in ((first, fitted), (second, held)):
                 seen = observer.observe(
-                    zoomed_crops(samples.groups(some), count), len(some) * count, moments=False
+                    zoomed_crops(samples.groups(some), count), samples.runs(some) * count, moments=False
                 )
                 statistics.merge(Statistics(peaks=seen.peaks))
         return first, second
@@ -200,9 +200,8 @@ class Calibrator:
         return Quantization(storage, self._by_layer(rounded, self.network.candidates))
 
     def _by_layer(self, function: Callable[[str], T], keys: list[str]) -> dict[str, T]:
-        """Small layers would only take turns at Python's lock."""
-        results = self.runner.map(function, keys) if self.network.is_large else map(function, keys)
-        return dict(zip(keys, results, strict=True))
+        runner = self.runner if self.network.is_large else dataclasses.replace(self.runner, lanes=1)
+        return dict(zip(keys, runner.map(function, keys), strict=True))
 
     def _needed(self) -> dict[str, str]:
         return {key: name(self.network.layers[key].data) for key in self.network.candidates}

@@ -52,14 +52,13 @@ class DistributedObserver:
     def _shares(self, groups: Iterable[Group], count: int) -> Iterator[list[Group]]:
         """Whole groups, since each seeds the choice of its own patches."""
         share: list[Group] = []
-        samples = size = 0
+        size = 0
         for group in groups:
             share.append(group)
-            samples += len(group.samples)
             size += sum(array.nbytes for array in group.feeds.values())
-            if samples * self.pool.size >= count or size >= _SHARE_BYTES:
+            if len(share) * self.pool.size >= count or size >= _SHARE_BYTES:
                 yield share
-                share, samples, size = [], 0, 0
+                share, size = [], 0
         if share:
             yield share
 

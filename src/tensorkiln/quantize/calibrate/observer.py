@@ -48,7 +48,7 @@ class Observer:
         self._watched = {key: watch.channels.get(key, (1,)) for key in watch.tensors}
 
     def observe(self, groups: Iterable[Group], count: int, moments: bool = True) -> Statistics:
-        """`groups` hold about `count` samples."""
+        """There are about `count` groups."""
         statistics, layers = Statistics(), self._layers if moments else []
         if not count:
             return statistics
@@ -56,19 +56,22 @@ class Observer:
         probe = make_probe(self._model, self._watched, whole)
         with self._runner.running(probe.model, count) as run:
 
-            def look(group: Group) -> tuple[Statistics, dict[str, Array]]:
+            def in_a_lane(group: Group) -> tuple[Group, dict[str, Array], dict[str, Histogram]]:
                 results = {**group.feeds, **run_group(run, group)}
-                found = self._statistics(probe, results, group)
-                arrays = ((layer, group.real(results[name(layer.data)])) for layer in layers)
-                return found, {
-                    each.name: self._patches(each, data, group) for each, data in arrays if data.size
-                }
+                counted = self._watch.tensors if self._watch.histograms else ()
+                return group, results, {key: _histogram(group.real(results[key])) for key in counted}
 
-            with contextlib.closing(self._runner.map(look, groups)) as seen:
-                while wave := list(itertools.islice(seen, self._runner.lanes)):
-                    for found, _ in wave:
-                        statistics.merge(found)
-                    self._add_moments(statistics, [patches for _, patches in wave])
+            def look(
+                group: Group, results: dict[str, Array], histograms: dict[str, Histogram]
+            ) -> dict[str, Array]:
+                statistics.merge(self._statistics(probe, results, group))
+                statistics.merge(Statistics(histograms=histograms))
+                arrays = ((layer, group.real(results[name(layer.data)])) for layer in layers)
+                return {each.name: self._patches(each, data, group) for each, data in arrays if data.size}
+
+            with contextlib.closing(self._runner.map(in_a_lane, groups)) as seen:
+                while wave := [look(*each) for each in itertools.islice(seen, self._runner.lanes)]:
+                    self._add_moments(statistics, wave)
         return statistics
 
     def _statistics(self, probe: Probe, results: Mapping[str, Array], group: Group) -> Statistics:
@@ -89,9 +92,6 @@ class Observer:
                     self._add_tensor(statistics, key, ends, size // len(lows) * len(ends), group)
             elif (array := group.real(results[key])).size:
                 self._add_tensor(statistics, key, array, array.size, group)
-        for key in self._watched.keys() & statistics.extremes.keys() if self._watch.histograms else ():
-            low, high = statistics.extremes[key]
-            statistics.histograms.setdefault(key, Histogram()).add(group.real(results[key]), max(high, -low))
         return statistics
 
     def _add_tensor(self, statistics: Statistics, key: str, array: Array, size: int, group: Group) -> None:
@@ -152,6 +152,14 @@ def run_group(run: Run, group: Group) -> Mapping[str, Array]:
         return run(group.feeds)
     except InputError as error:
         raise CalibrationError(f"{group.samples[0].label}: {error.message}", error.hint) from error
+
+
+def _histogram(array: Array) -> Histogram:
+    """Empty if the values are not all finite, which is reported with their extremes."""
+    histogram, peak = Histogram(), float(np.maximum(array.max(initial=0), -array.min(initial=0)))
+    if math.isfinite(peak):
+        histogram.add(array, peak)
+    return histogram
 
 
 def _exact_scales(array: Array, low: float, high: float) -> frozenset[float]:

@@ -130,6 +130,11 @@ class Samples:
                     feeds = {key: np.concatenate([one[key] for one in loaded]) for key in feeds}
                 yield Group(members, feeds, len(loaded))
 
+    def runs(self, samples: Sequence[Sample]) -> int:
+        """The number of their groups."""
+        alike = (list(each) for _, each in itertools.groupby(samples, key=lambda sample: sample.shapes))
+        return sum(-(-len(each) // self._rows_in_a_run(each[0])[1]) for each in alike)
+
     def _rows_in_a_run(self, sample: Sample) -> tuple[int, int]:
         if not self._by_row or any(shape[0] != 1 for shape in sample.shapes):
             return 1, 1

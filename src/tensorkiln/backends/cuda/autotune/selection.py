@@ -24,6 +24,8 @@ from tensorkiln.engine.progress import Progress
 
 _BATCHES = (1, 8, 64)
 _TIMED = {True: 18, False: 4}  # tactics that are timed, for a GEMM and for any other step
+# Many distinct GEMMs share this number of tactics, down to 8 each. Those after them gain about 1% together.
+_ALL_TIMED, _FEWEST_TIMED = 450, 8
 _FALLBACKS = 8
 _WAVE = 2  # steps that are tuned between two looks at the deadline
 
@@ -142,10 +144,17 @@ def _time(tasks: Sequence[_TuningTask], target: Target, autotuner: Autotuner, pr
                 if not times[key]:
                     yield key
 
+    def shortlists(keys: Iterable[str]) -> Iterator[KernelText]:
+        gemms = []
+        for task in (alike[key][0] for key in keys):
+            is_gemm = isinstance(task.step, Gemm)
+            gemms += [task] * is_gemm
+            yield from task.write(min(_TIMED[is_gemm], _FEWEST_TIMED))
+        for task in gemms:
+            yield from task.write(min(_TIMED[True], max(_ALL_TIMED // len(gemms), _FEWEST_TIMED)))
+
     def compile_tactics(keys: Iterable[str]) -> dict[KernelText, Kernel | str]:
-        firsts = (alike[key][0] for key in keys)
-        texts = (text for task in firsts for text in task.write(_TIMED[isinstance(task.step, Gemm)]))
-        return compiler.compile_kernels(texts, progress)
+        return compiler.compile_kernels(shortlists(keys), progress)
 
     # Compiling everything at once, while it is written, keeps all cores busy. Timing waits for idle cores.
     # Under a deadline, the heaviest steps go first, and are compiled a few at a time.
