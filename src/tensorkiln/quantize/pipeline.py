@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,12 +17,13 @@ from tensorkiln.backends.cpu import compile_model
 from tensorkiln.engine.atomic import require_writable
 from tensorkiln.engine.errors import BuildError, CalibrationError, InputError, ModelError
 from tensorkiln.engine.progress import warn
-from tensorkiln.graph.branches import close_branches, open_branches
+from tensorkiln.graph.branches import behind_gates, close_branches, open_branches
 from tensorkiln.graph.query import name
 from tensorkiln.options import BuildOptions, Range
 from tensorkiln.quantize.accuracy.budget import allowed_drop, checked_metric, enforce
 from tensorkiln.quantize.accuracy.guard import Guard, Layers, Metric
 from tensorkiln.quantize.accuracy.judge import Judge
+from tensorkiln.quantize.accuracy.replay import make_replay
 from tensorkiln.quantize.calibrate import cache
 from tensorkiln.quantize.calibrate.cache_formats import format_cache
 from tensorkiln.quantize.calibrate.calibrator import Calibrator, counted
@@ -183,6 +185,9 @@ class _Job:
 
         undone: list[Rounding] = []
         guard = self._guard(network, "int8", network.by_input(layers), make, judge)
+        if not behind_gates(self.model.graph):  # a branch has to be put back whole, with no If added to it
+            replay = functools.partial(make_replay, network, calibration.plan, guard.units)
+            guard = dataclasses.replace(guard, replay=replay)
 
         def within(share: float, measuring: Guard, moved: Layers) -> bool:
             if judge:

@@ -62,7 +62,7 @@ class Runner:
         self, model: ir.Model, runs: int, *, keeps_memory: bool = True, integers: bool = True
     ) -> Iterator[Run]:
         """A function that runs `model`, about `runs` times and from any thread. See `compile_model`."""
-        if integers and self._gpu_pays(model, runs) and (executor := self._on_gpu(model)):
+        if self._gpu_pays(model, runs) and (executor := self._on_gpu(model)):
             self.devices.add("cuda")
             with contextlib.closing(executor):
                 yield executor.run
@@ -85,7 +85,9 @@ class Runner:
 
     def _gpu_pays(self, model: ir.Model, runs: int) -> bool:
         """The runs themselves then cost next to nothing, but kernels have to be compiled first."""
-        compiling = len(model.graph) * (_COMPILER_SECONDS + _PYTHON_SECONDS * self.cores)
+        compiling = sum(1 for _ in model.graph.all_nodes()) * (
+            _COMPILER_SECONDS + _PYTHON_SECONDS * self.cores
+        )
         return self.gpu is not None and runs * self.work / _WORK_A_SECOND > compiling
 
     def _on_gpu(self, model: ir.Model) -> CudaExecutor | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -19,6 +19,7 @@ from tensorkiln.graph.precision import simulate
 from tensorkiln.graph.query import name, producer, required
 from tensorkiln.quantize.accuracy.judge import Judge
 from tensorkiln.quantize.accuracy.metrics import Verdict
+from tensorkiln.quantize.accuracy.replay import Replay
 from tensorkiln.quantize.network import Network
 
 Layers: TypeAlias = frozenset[str]
@@ -39,7 +40,8 @@ class Guard:
     """Tries engines in which some `units` are moved to a higher precision. That set keys its records.
 
     `make` writes the portable graph with the given layers in low precision, and `polish` may improve one at
-    more cost. `metric` is the user's. Every trial is measured with the GPU's arithmetic.
+    more cost. `replay` writes one graph for all the units. `metric` is the user's.
+    Every trial is measured with the GPU's arithmetic.
     """
 
     network: Network
@@ -51,6 +53,7 @@ class Guard:
     metric: Metric | None
     max_drop: float | None  # of the judge's measures
     progress: Progress
+    replay: Callable[[], Replay] | None = None
     verdicts: dict[Layers, Verdict] = field(default_factory=dict)
     scores: dict[Layers, float] = field(default_factory=dict)
     _polished: dict[Layers, ir.Model | None] = field(default_factory=dict)
@@ -168,22 +171,34 @@ class Guard:
     @functools.cached_property
     def _ranking(self) -> list[tuple[Layers, float]]:
         """Each unit with the noise that it alone causes in low precision, most noise for its cost first."""
-        units, run, making = self.units, self.network.work, self.network.making
+        units, run, making = (
+            self.units,
+            self.network.work,
+            0 if self.replay and self.judge else self.network.making,
+        )
         samples = int(min(max((_SEARCH_WORK / len(units) - making) // run, 1), _PROBE_SAMPLES))
         if self.judge is not None and self.verdict(frozenset()).loses_rare_values:
             samples = len(self.judge.judged)
         size = -(-len(units) // max(int(_SEARCH_WORK // (making + samples * run)), 16))
         units = [frozenset().union(*units[start : start + size]) for start in range(0, len(units), size)]
-        ranking = []
-        for done, unit in enumerate(units):
-            self.progress("Finding sensitive layers", done, len(units))
-            if self.judge is not None:
-                model = self.make(unit)  # in INT8, FP16's roundings would only add the same noise to each
-                model = model if self.precision == "int8" else simulate(model, self.precision)
-                noise = self.judge.measure(model, samples).noise
-            else:
-                noise = self.score(self.layers) - self.score(self.layers - unit)
+        ranking: list[tuple[Layers, float]] = []
+        self.progress("Finding sensitive layers", 0, len(units))
+        for unit, noise in zip(units, self._noises(units, samples), strict=True):
             ranking.append((unit, noise))
-        self.progress("Finding sensitive layers", len(units), len(units))
+            self.progress("Finding sensitive layers", len(ranking), len(units))
         least = _LEAST_COST / len(units)
         return sorted(ranking, key=lambda item: -item[1] / max(self.network.time_share(item[0]), least))
+
+    def _noises(self, units: list[Layers], samples: int) -> Iterator[float]:
+        """In INT8 they leave out FP16's roundings, which would only add the same noise to each."""
+        if self.judge is None:
+            return (self.score(self.layers) - self.score(self.layers - unit) for unit in units)
+        if self.replay is not None:
+            replay = self.replay()
+            verdicts = self.judge.replay(replay.model, list(map(replay.feeds, units)), samples)
+        else:
+            models = (
+                m if self.precision == "int8" else simulate(m, self.precision) for m in map(self.make, units)
+            )
+            verdicts = map(functools.partial(self.judge.measure, samples=samples), models)
+        return (verdict.noise for verdict in verdicts)

@@ -6,8 +6,9 @@ import bisect
 import collections
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -23,9 +24,12 @@ from tensorkiln.quantize.accuracy.metrics import Tally, Verdict
 from tensorkiln.quantize.accuracy.output_parts import find_parts, guess_task, judged_tensors
 from tensorkiln.quantize.calibrate.observer import run_group
 from tensorkiln.quantize.data.samples import Group, Sample, Samples, set_aside
+from tensorkiln.quantize.data.sources import Feeds
 from tensorkiln.quantize.runner import Runner
 from tensorkiln.vision.heads import Head
 from tensorkiln.vision.results import Result
+
+Results: TypeAlias = Mapping[str, Array]
 
 _MOST_VALUES = 1 << 20  # of one tensor in one run; a larger one is thinned
 _FEWEST_JUDGED = 16
@@ -62,11 +66,11 @@ class Judge:
         self.tensors = judged_tensors(model.graph)
         self.judged: list[Sample] = []
         self._runs: list[Sequence[Sample]] = []
-        self._truth: list[Mapping[str, Array]] = []
+        self._truth: list[Results] = []
         self._objects: list[Result] = []
         feeds = next(samples.groups(judged)).feeds
         # With `keeps_memory`, the results that are kept would hold on to it all.
-        with self._running(model, samples.runs(judged), keeps_memory=False) as run:
+        with self._running(model, samples.runs(judged), keeps_memory=False, integers=integers) as run:
             if task is None and self._head is None:
                 first = run(feeds)
                 task = guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
@@ -102,27 +106,41 @@ class Judge:
 
     def measure(self, model: ir.Model, samples: int | None = None) -> Verdict:
         """Judges a portable graph. On just the first `samples`, there are too few detections to judge."""
-        head, wanted = None if samples else self._head, samples or len(self.judged)
-        runs = 1 + bisect.bisect_left(list(itertools.accumulate(map(len, self._runs))), wanted)
-        groups = (next(self._samples.groups(members)) for members in self._runs[:runs])
-        tallies, detections = [Tally(part) for part in self.parts], []
-        with self._running(model, min(runs, len(self._runs)), keeps_memory=True) as run:
+        (verdict,) = self._verdicts(model, [{}], samples, self._integers)
+        return verdict
 
-            def errors(
-                case: tuple[Group, Mapping[str, Array]],
-            ) -> tuple[list[Tally], Group, dict[str, Array]]:
-                (group, truth), own = case, [Tally(part) for part in self.parts]
-                tensors, outputs = self._results(run, group)
+    def replay(self, model: ir.Model, trials: Sequence[Feeds], samples: int) -> Iterator[Verdict]:
+        """Judges a graph that has more inputs, once for each of their settings."""
+        return self._verdicts(model, trials, samples, integers=False)
+
+    def _verdicts(
+        self, model: ir.Model, trials: Sequence[Feeds], samples: int | None, integers: bool
+    ) -> Iterator[Verdict]:
+        head, wanted = None if samples else self._head, samples or len(self.judged)
+        runs = self._runs[: 1 + bisect.bisect_left(list(itertools.accumulate(map(len, self._runs))), wanted)]
+        cases = (
+            (trial, next(self._samples.groups(members)), truth)
+            for trial in trials
+            for members, truth in zip(runs, self._truth, strict=False)
+        )
+        with self._running(model, len(trials) * len(runs), keeps_memory=True, integers=integers) as run:
+
+            def errors(case: tuple[Feeds, Group, Results]) -> tuple[list[Tally], Group, Results]:
+                (trial, group, truth), own = case, [Tally(part) for part in self.parts]
+                tensors, outputs = self._results(lambda feeds: run({**feeds, **trial}), group)
                 for tally in own:
                     tally.add(truth[tally.part.tensor], tensors[tally.part.tensor])
                 return own, group, outputs
 
-            for own, group, outputs in self._runner.map(errors, zip(groups, self._truth, strict=False)):
-                detections += detect(head, group, outputs)
-                for tally, more in zip(tallies, own, strict=True):
-                    tally.merge(more)
-        verdict = Verdict([finding for tally in tallies for finding in tally.findings()])
-        return verdict.with_ap50(ap50(self._objects, detections)) if head else verdict
+            with contextlib.closing(self._runner.map(errors, cases)) as found:
+                for _ in trials:
+                    tallies, detections = [Tally(part) for part in self.parts], []
+                    for own, group, outputs in itertools.islice(found, len(runs)):
+                        detections += detect(head, group, outputs)
+                        for tally, more in zip(tallies, own, strict=True):
+                            tally.merge(more)
+                    verdict = Verdict([finding for tally in tallies for finding in tally.findings()])
+                    yield verdict.with_ap50(ap50(self._objects, detections)) if head else verdict
 
     def _record(self, run: Run, judged: Sequence[Sample], spare: Sequence[Sample]) -> list[Result]:
         """Keeps FP32's results. Returns the detections that they give once they are rounded to FP16."""
@@ -142,7 +160,7 @@ class Judge:
                     rounded += detect(self._head, group, outputs, in_half=True)
         return rounded
 
-    def _true_detections(self, group: Group, outputs: Mapping[str, Array]) -> list[Result]:
+    def _true_detections(self, group: Group, outputs: Results) -> list[Result]:
         """A head that was told from shapes may be wrong, which must not fail the build."""
         try:
             return detect(self._head, group, outputs)
@@ -151,10 +169,12 @@ class Judge:
             self._head, self._objects = None, []
             return []
 
-    def _running(self, model: ir.Model, runs: int, keeps_memory: bool) -> AbstractContextManager[Run]:
+    def _running(
+        self, model: ir.Model, runs: int, keeps_memory: bool, integers: bool
+    ) -> AbstractContextManager[Run]:
         if set(self.tensors).difference(self._outputs):
             model = with_outputs(model, self.tensors)
-        return self._runner.running(model, runs, integers=self._integers, keeps_memory=keeps_memory)
+        return self._runner.running(model, runs, integers=integers, keeps_memory=keeps_memory)
 
     def _results(self, run: Run, group: Group) -> tuple[dict[str, Array], dict[str, Array]]:
         """The judged tensors, and the model's outputs."""

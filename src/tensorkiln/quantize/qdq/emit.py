@@ -42,7 +42,7 @@ def emit(
     plan = dataclasses.replace(plan, storage=_ahead_of_clips(network, plan.storage, placement, params))
     _scale_channels(model.graph, plan, values)
     for key, layer in network.layers.items():
-        _set_weights(nodes[key], layer, plan, quantized=key in layers)
+        set_weights(nodes[key], layer, plan, quantized=key in layers)
     order = {key: index for index, key in enumerate(nodes)}
     for key, readers in placement.readers.items():
         if readers:
@@ -113,7 +113,7 @@ def _scale_channels(graph: ir.Graph, plan: Quantization, values: dict[str, ir.Va
                 set_constant_input(producer, slot, scaled)
 
 
-def _set_weights(node: ir.Node, layer: WeightedLayer, plan: Quantization, quantized: bool) -> None:
+def set_weights(node: ir.Node, layer: WeightedLayer, plan: Quantization, quantized: bool) -> None:
     into, out = (
         plan.storage.factors.get(name(value), _ONE).reshape(-1) for value in (layer.data, layer.output)
     )
