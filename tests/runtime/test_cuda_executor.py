@@ -203,6 +203,12 @@ def test_device_memory_is_used_in_place(driver, executor):
     assert_equal(result.numpy(), expected(rows(5)))
 
 
+def test_a_misaligned_output_is_staged_though_the_inputs_fit(driver, executor):
+    x, y = as_device_array(Foreign(rows(5))), Foreign(rows(5, 1), offset=8)
+    assert_equal(executor.run({"x": x}, out={"y": as_device_array(y)})["y"].numpy(), expected(rows(5)))
+    assert any("MemcpyDtoD" in name for name in driver.calls)
+
+
 def test_misaligned_and_overlapping_tensors_are_staged(executor):
     x, y = Foreign(rows(5), offset=4), Foreign(rows(5, 1), offset=8)
     assert_equal(executor.run({"x": x}, out={"y": y})["y"].numpy(), expected(rows(5)))

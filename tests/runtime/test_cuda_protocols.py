@@ -5,6 +5,7 @@ import pytest
 
 pytest.importorskip("cuda.bindings")
 
+from tensorkiln.engine.errors import InputError
 from tensorkiln.runtime.cuda import Buffer, CudaExecutor, as_device_array, dlpack, find_device
 from tensorkiln.runtime.cuda.driver import cu, failure
 from tests.support.fake_driver import view
@@ -48,6 +49,25 @@ def test_a_result_given_as_out_waits_for_its_new_content(executor, streams):
     y = executor.run({"x": Foreign(rows(3))}, stream=streams[0])["y"]
     executor.run({"x": Foreign(rows(3, 1))}, out={"y": y}, stream=streams[1])
     assert_equal(y.numpy(), expected(rows(3, 1)))
+
+
+def test_device_arrays_given_as_out_are_ordered_and_checked_as_other_tensors_are(driver, executor, streams):
+    """They take the executor's fast path where they fit."""
+    x, y = Foreign(rows(3)), Foreign(rows(3, 1), streams[0])
+    feeds = {"x": as_device_array(x)}
+    result = executor.run(feeds, out={"y": as_device_array(y)}, stream=streams[1])["y"]
+    driver.cuStreamSynchronize(streams[0])
+    assert result.address == y.buffer.address
+    assert_equal(y.host, expected(rows(3)))
+
+    earlier = executor.run(feeds, stream=streams[0])["y"]
+    executor.run({"x": as_device_array(Foreign(rows(3, 2)))}, out={"y": earlier}, stream=streams[1])
+    assert_equal(earlier.numpy(), expected(rows(3, 2)))
+
+    for out, words in (({"y": Foreign(rows(4))}, r"\(4, 4\)"), ({"y": y, "z": y}, "no output 'z'")):
+        with pytest.raises(InputError, match=words):
+            executor.run(feeds, out={name: as_device_array(array) for name, array in out.items()})
+    assert_equal(executor.run(feeds, out={"y": feeds["x"]})["y"].numpy(), expected(rows(3)))
 
 
 def test_a_result_that_went_through_out_is_not_reused_while_another_stream_may_read_it(executor, streams):

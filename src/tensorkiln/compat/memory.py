@@ -55,6 +55,8 @@ class Memory:
     def tensor(self, given: Any, shape: tuple[int, ...], dtype: np.dtype[Any], label: str) -> Any:
         """What a pointer, an allocation or an array holds, without a copy. `label` names it in errors."""
         try:
+            if type(given) is int:
+                return self._at(address_of(given), shape, dtype)
             array = cuda.as_device_array(given, writable=True) if self.on_gpu else None
             if array is None and (torch := sys.modules.get("torch")) and isinstance(given, torch.Tensor):
                 given = given.detach().cpu().numpy()
@@ -123,7 +125,7 @@ def device_memory() -> Memory:
 
 def address_of(given: Any) -> int:
     """The address in an integer, a ctypes pointer, or an allocation of PyCUDA or cuda-bindings."""
-    given = next((getattr(given, name) for name in ("ptr", "value") if hasattr(given, name)), given)
+    given = given.ptr if hasattr(given, "ptr") else getattr(given, "value", given)
     if given is not None and (isinstance(given, float) or not hasattr(given, "__int__")):
         raise InputError(
             f"A {type(given).__name__} is not a device pointer.",

@@ -52,7 +52,7 @@ class IExecutionContext(Logged):
         self._allocators: dict[str, Any] = {}
         self._consumed: Any = None
         self._last_feeds: dict[str, Any] = {}
-        engine._runner_for(self)  # now, so that the first run loads nothing
+        self._runner = engine._runner_for(self)  # now, so that the first run loads nothing
 
     def get_runtime_config(self) -> object:
         return self._runtime_config
@@ -316,7 +316,7 @@ class IExecutionContext(Logged):
         }
         enqueues = memory.on_gpu and stream is not None  # and so must not wait to look at the inputs
         with range_check.paused() if enqueues else contextlib.nullcontext():
-            results = engine._runner_for(self).run(feeds, stream=handle, out=out)
+            results = self._runner.run(feeds, stream=handle, out=out)
         for name, message in engine._notes.assertions.items():
             if not np.asarray(results[name]).all():
                 raise InputError(message, hint="Check the inputs and their shapes.")

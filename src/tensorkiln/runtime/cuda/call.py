@@ -82,7 +82,7 @@ class Call:
             array = None if output.found else self._out.get(output.name)
             if array is not None:
                 _check_out(output.name, array, output.shape, output.dtype)
-            if isinstance(array, DeviceArray) and self._can_write(array):
+            if isinstance(array, DeviceArray) and can_write(array, self._borrowed):
                 self._device[output.name] = array
             else:
                 array = self._allocate(output.name, output.shape, output.dtype, output.nbytes)
@@ -253,12 +253,6 @@ class Call:
             self._ready = None
         return target
 
-    def _can_write(self, array: DeviceArray) -> bool:
-        """Whether kernels may store into the caller's array: it is aligned, and overlaps no other."""
-        start, end = array.address, array.address + array.nbytes
-        sharers = sum(each.address < end and start < each.address + each.nbytes for each in self._borrowed)
-        return start % KERNEL_ALIGNMENT == 0 and sharers <= 1
-
     def _deliver(self, name: str, target: DeviceArray | None) -> DeviceArray:
         array = self._on_device(name)
         if target is not None:
@@ -272,14 +266,25 @@ class Call:
         if name in self._out:
             if self.lane is None and self._ready is not None:
                 array._rewrite(self.stream, self._ready)
-            # A loop may give each result as the next `out`, which must not make a chain of owners.
-            owner = array._owner if isinstance(array._owner, DeviceArray) else array
-            array = DeviceArray(array._device, array.address, array.shape, array.dtype, owner)
+            array = result_in(array)
         elif not self._capturing:
             weakref.finalize(array, self._program.pool.give, self._blocks.pop(name)).atexit = False
         if self.lane is None:
             array._stream, array._ready = self.stream, self._ready
         return array
+
+
+def can_write(array: DeviceArray, borrowed: Sequence[DeviceArray]) -> bool:
+    """Whether kernels may store into one of the caller's arrays: it is aligned, and overlaps no other."""
+    start, end = array.address, array.address + array.nbytes
+    sharers = sum(each.address < end and start < each.address + each.nbytes for each in borrowed)
+    return start % KERNEL_ALIGNMENT == 0 and sharers <= 1
+
+
+def result_in(out: DeviceArray, stream: int | None = None, ready: Event | None = None) -> DeviceArray:
+    """A loop may give each result as the next `out`, which must not make a chain of owners."""
+    owner = out._owner if isinstance(out._owner, DeviceArray) else out
+    return DeviceArray(out._device, out.address, out.shape, out.dtype, owner, stream, ready)
 
 
 def _is_numbers(value: object) -> bool:

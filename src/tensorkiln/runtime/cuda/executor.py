@@ -129,8 +129,8 @@ class CudaExecutor:
             self._calls += 1
         try:
             with self.device:
-                fast_path = None if out or probes else self._fast_path
-                if fast_path and (results := fast_path.run(feeds, handle, self._lanes)):
+                fast_path = None if probes else self._fast_path
+                if fast_path and (results := fast_path.run(feeds, handle, out, self._lanes)):
                     return results
                 return self._call(feeds, handle, out or {}, probes)
         finally:

@@ -11,11 +11,11 @@ import numpy as np
 from tensorkiln.engine.cuda_plan import CudaPlan, GpuSegment
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda.array import DeviceArray
-from tensorkiln.runtime.cuda.call import KERNEL_ALIGNMENT
+from tensorkiln.runtime.cuda.call import KERNEL_ALIGNMENT, can_write, result_in
 from tensorkiln.runtime.cuda.driver import cu
-from tensorkiln.runtime.cuda.program import Program
+from tensorkiln.runtime.cuda.program import Instance, Program
 from tensorkiln.runtime.cuda.staging import Lanes
-from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, is_capturing
+from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, Event, is_capturing
 
 
 class FastPath:
@@ -34,13 +34,14 @@ class FastPath:
         same_outputs = sorted(port.name for port in segment.outputs) == sorted(plan.outputs)
         return cls(program, segment, plan.outputs) if same_outputs else None
 
-    def run(self, feeds: Mapping[str, Any], stream: int | None, lanes: Lanes) -> dict[str, Any] | None:
+    def run(
+        self, feeds: Mapping[str, Any], stream: int | None, out: Mapping[str, Any] | None, lanes: Lanes
+    ) -> dict[str, Any] | None:
         """None when the call needs more than this. Needs the device's context to be current."""
         if type(feeds.get(self._inputs[0][0])) is not np.ndarray:
-            return self._on_device(feeds, stream)
-        return (
-            self._from_host(feeds, lanes) if stream is None and not self._program.device.integrated else None
-        )
+            return self._on_device(feeds, stream, out)
+        is_plain = stream is None and not out and not self._program.device.integrated
+        return self._from_host(feeds, lanes) if is_plain else None
 
     def _from_host(self, feeds: Mapping[str, Any], lanes: Lanes) -> dict[str, Array] | None:
         program, pool = self._program, self._program.pool
@@ -81,7 +82,9 @@ class FastPath:
                 pool.give(block)
             lanes.give(lane)
 
-    def _on_device(self, feeds: Mapping[str, Any], stream: int | None) -> dict[str, DeviceArray] | None:
+    def _on_device(
+        self, feeds: Mapping[str, Any], stream: int | None, out: Mapping[str, Any] | None
+    ) -> dict[str, DeviceArray] | None:
         program = self._program
         device, pool = program.device, program.pool
         arrays, shapes, ports = [], [], []
@@ -99,18 +102,14 @@ class FastPath:
         instance = program.instance(0, tuple(shapes))
         if instance.layout.finds_sizes or instance.layout.part or is_capturing(stream):
             return None
+        if out:
+            return self._into(out, instance, arrays, stream)
         for array in arrays:
             array._hold_back(stream)
         blocks = [pool.take(output.nbytes, stream, output.name) for output in instance.layout.outputs]
         for block in blocks:
             ports.append(block.address)
-        try:
-            ready = program.launch(instance, ports, stream, arrays)
-            for array in arrays:
-                array._give_back(stream, ready)
-        except BaseException:
-            cu.cuStreamSynchronize(stream)  # nothing else keeps alive what was queued
-            raise
+        ready = self._launch(instance, ports, stream, arrays)
 
         results: dict[str, Any] = dict.fromkeys(self._order)
         for output, block in zip(instance.layout.outputs, blocks, strict=True):
@@ -118,3 +117,35 @@ class FastPath:
             weakref.finalize(array, pool.give, block).atexit = False
             results[output.name] = array
         return results
+
+    def _into(
+        self, out: Mapping[str, Any], instance: Instance, inputs: list[DeviceArray], stream: int
+    ) -> dict[str, DeviceArray] | None:
+        """For a call that gives every output an array which its kernels can write."""
+        targets = []
+        for output in instance.layout.outputs:
+            array = out.get(output.name)
+            if type(array) is not DeviceArray or array._device is not self._program.device:
+                return None
+            if array.shape != output.shape or array.dtype != output.dtype:
+                return None
+            targets.append(array)
+        arrays = inputs + targets
+        if len(out) != len(targets) or not all(can_write(array, arrays) for array in targets):
+            return None
+        for array in arrays:
+            array._hold_back(stream)
+        ready = self._launch(instance, [array.address for array in arrays], stream, arrays)
+        for array in targets:
+            array._rewrite(stream, ready)
+        return {name: result_in(out[name], stream, ready) for name in self._order}
+
+    def _launch(self, instance: Instance, ports: list[int], stream: int, arrays: list[DeviceArray]) -> Event:
+        try:
+            ready = self._program.launch(instance, ports, stream, arrays)
+            for array in arrays:
+                array._give_back(stream, ready)
+        except BaseException:
+            cu.cuStreamSynchronize(stream)  # nothing else keeps alive what was queued
+            raise
+        return ready
