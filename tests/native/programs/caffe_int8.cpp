@@ -61,7 +61,10 @@ static IHostMemory* build(const std::string& name) {
     builder->setMaxWorkspaceSize(1 << 30);
     builder->setInt8Mode(true);
     builder->setInt8Calibrator(&calibrator);
-    ICudaEngine* engine = builder->buildCudaEngine(*network);
+    IBuilderConfig* config = builder->createBuilderConfig();
+    config->setBuilderOptimizationLevel(0);  // on a GPU, timing the tactics would take minutes
+    ICudaEngine* engine = builder->buildEngineWithConfig(*network, *config);
+    config->destroy();
     CHECK(engine);
     std::printf("%s was built from %zu batches\n", name.c_str(), calibrator.batches);
     network->destroy();

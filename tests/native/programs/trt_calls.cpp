@@ -122,6 +122,7 @@ void layers(Build& build) {
     shuffle->getOutput(0)->setName("y");
     network.markOutput(*shuffle->getOutput(0));
 
+    CHECK(own(build.builder->buildCudaEngine(network)));
     const auto engine = build.finish("layers.engine");
     const DeviceBuffer input(readFile("x")), y(volume(engine->getTensorShape("y")) * sizeof(float));
     void* bindings[] = {input.data, y.data};
