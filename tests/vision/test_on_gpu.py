@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import time
 import warnings
 from unittest import mock
 
@@ -12,6 +13,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.engine.file import engine_parts
 from tensorkiln.engine.schema import TensorSpec
+from tensorkiln.runtime import predictor
 from tensorkiln.runtime.cuda import Buffer, DeviceArray, find_device
 from tensorkiln.runtime.cuda.vision import painting, preprocess
 from tensorkiln.vision.heads import Head
@@ -230,6 +232,30 @@ def test_frames_from_the_host_and_the_gpu_share_batches(engine):
     results = list(engine.predict(frames * 2, batch=3))
     assert boxes(results) == [BOX, [32, 16, 96, 32], BOX, BOX] * 2
     assert np.array_equal(results[3].plot(), results[0].plot())
+
+
+@pytest.mark.parametrize(("rows", "batch"), [(1, None), (3, None), (3, 2), ("n", 3)])
+def test_small_batches_that_share_a_job_keep_their_order(engine, rows, batch):
+    wanted = [[2 * n, 4, 40, 8 + 2 * n] for n in range(11)]
+    options = {"head": engine.head, "device": "cuda", "tune": False, "check": False}
+    with tk.build(scenes.bounds_model(rows), **options) as built:
+        assert boxes(built.predict([scene(box=box) for box in wanted], batch=batch)) == wanted
+
+
+def test_a_slow_cameras_frames_wait_for_no_others(engine):
+    taken = []
+
+    def camera():
+        while True:
+            time.sleep(0.01)
+            taken.append(1)
+            yield scene()
+
+    with (
+        mock.patch.object(predictor, "_MOST_THREADS", 2),
+        contextlib.closing(engine.predict(camera())) as results,
+    ):
+        assert boxes([next(results)]) == [BOX] and len(taken) <= 3
 
 
 @pytest.mark.parametrize("where", ["host", "gpu"])

@@ -12,6 +12,7 @@ import functools
 import itertools
 import numbers
 import os
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -38,6 +39,10 @@ Fields: TypeAlias = dict[str, Any]  # some of a result's
 _PIXEL_MASK = "pixel_mask"  # transformers' second input, which marks the pixels that are not padding
 _MOST_THREADS = 8
 _FRAMES_IN_FLIGHT = 128  # beyond which large batches get fewer threads
+# On a GPU, a job costs the host more than a small batch costs the GPU, so batches that are at hand share one.
+_FRAMES_IN_JOB = 8
+_PIXELS_IN_JOB = 4 << 20  # of the input
+_SECONDS_TO_FILL = 0.005  # a camera is slower than this, so its frames wait for no others
 
 
 def settle_head(model: Signature, kept: Head | None, given: object = None) -> Head:
@@ -79,6 +84,10 @@ class Predictor:
             head = head.with_settings(range=self._preprocess.value_range(self._spec.dtype))
         self._head = head
         self._fewest, self.batch = self._batch_sizes(batch)
+        stacks = self._gpu and self._gpu.can_stack(self._preprocess, self._spec, head)
+        self._frames_in_job = (
+            max(_FRAMES_IN_JOB // self.batch if stacks and self.batch >= self._fewest else 1, 1) * self.batch
+        )
 
     def _batch_sizes(self, wanted: int | None) -> tuple[int, int]:
         """The fewest rows that the engine takes, and the frames in a batch."""
@@ -112,12 +121,26 @@ class Predictor:
     ) -> Generator[Result, None, None]:
         """One image runs in the calling thread. On the CPU, the network itself takes all the cores."""
         frames = read_frames(source, bgr, copy, self._gpu.hold if self._gpu else on_host)
-        jobs = (functools.partial(self.predict, each) for each in _groups(frames, self.batch))
+        jobs = (functools.partial(self.predict, each) for each in self._jobs(frames))
         if is_one_image(source):
             return _delivered((job() for job in jobs), on_error or _fail)
-        threads = min(os.cpu_count() or 1, _MOST_THREADS, _FRAMES_IN_FLIGHT // self.batch) if on_gpu else 0
+        threads = min(os.cpu_count() or 1, _MOST_THREADS, _FRAMES_IN_FLIGHT // self._frames_in_job)
         one_file = isinstance(source, str | os.PathLike) and is_video(source)
-        return _delivered(overlapped(jobs, max(threads, 2)), on_error or (_fail if one_file else _skip))
+        return _delivered(
+            overlapped(jobs, max(threads, 2) if on_gpu else 2), on_error or (_fail if one_file else _skip)
+        )
+
+    def _jobs(self, frames: Iterable[Frame]) -> Iterator[list[Frame]]:
+        """Files are decoded by their job's thread, and so are spread over as many as there can be."""
+
+        def is_ready(job: list[Frame]) -> bool:
+            late = job[-1].source is not None or time.perf_counter() > deadline
+            return late and len(job) % self.batch == 0
+
+        deadline = time.perf_counter() + _SECONDS_TO_FILL
+        for job in _groups(frames, self._frames_in_job, is_ready):
+            yield job
+            deadline = time.perf_counter() + _SECONDS_TO_FILL
 
     def predict(self, frames: Sequence[Frame]) -> list[Result | InputError]:
         """For each frame, its result, or why it could not be read. Safe from any thread."""
@@ -149,25 +172,31 @@ class Predictor:
     def _find(self, images: Iterable[Pixels]) -> Iterator[Fields]:
         """Neighbours of one shape share a run."""
         placed = ((pixels, self._place(pixels.shape[1], pixels.shape[0])) for pixels in images)
-        for _, alike in itertools.groupby(placed, lambda each: each[1].input):
-            for group in _groups(alike, self.batch):
+        for (width, height), alike in itertools.groupby(placed, lambda each: each[1].input):
+            batches = min(self._frames_in_job, _PIXELS_IN_JOB // (width * height)) // self.batch
+            for group in _groups(alike, max(batches, 1) * self.batch):
                 yield from self._infer(group)
 
     def _infer(self, frames: Sequence[tuple[Pixels, Placement]]) -> list[Fields]:
         """A batch that is too short repeats its last image."""
-        placements, rows = [placement for _, placement in frames], max(len(frames), self._fewest)
+        placements = [placement for _, placement in frames]
+        sizes = [max(min(left, self.batch), self._fewest) for left in range(len(frames), 0, -self.batch)]
+        rows = sum(sizes)
         feeds: dict[str, Any] = {}
         for spec in self._inputs[1:]:
             shape = rows, *placements[0].input[::-1]
-            sizes = zip(spec.shape or shape, shape, strict=True)
-            feeds[spec.name] = np.ones([a if isinstance(a, int) else b for a, b in sizes], spec.dtype)
+            pairs = zip(spec.shape or shape, shape, strict=True)
+            feeds[spec.name] = np.ones([a if isinstance(a, int) else b for a, b in pairs], spec.dtype)
         if self._gpu is None:
             outputs = self._run(feeds | {self._spec.name: self._prepare_on_host(frames, rows)})
             return [vars(result) for result in self._head.decode(outputs, placements, rows)]
         with self._gpu.workspace() as workspace:
             tensor = self._gpu.prepare(workspace, self._preprocess, self._spec, frames, rows)
             feeds[self._spec.name] = self._prepare_on_host(frames, rows) if tensor is None else tensor
-            outputs = self._run(feeds, stream=workspace.stream)
+            if tensor is not None and len(sizes) > 1:
+                outputs = self._gpu.stacker.run(workspace, self._run, tensor, sizes)
+            else:
+                outputs = self._run(feeds, stream=workspace.stream)
             return self._gpu.decode(workspace, self._head, outputs, placements, rows)
 
     def _prepare_on_host(self, frames: Sequence[tuple[Pixels, Placement]], rows: int) -> Array:
@@ -199,13 +228,15 @@ class Predictor:
         return {"image": image}
 
 
-def _groups(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+def _groups(
+    items: Iterable[Any], size: int, is_ready: Callable[[list[Any]], bool] = lambda group: False
+) -> Iterator[list[Any]]:
     """What was read ahead of an error is still given."""
     group = []
     try:
         for item in items:
             group.append(item)
-            if len(group) == size:
+            if len(group) == size or is_ready(group):
                 yield group
                 group = []
     except Exception:

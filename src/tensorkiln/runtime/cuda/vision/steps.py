@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorkiln.engine.cuda_plan import GpuSegment
 from tensorkiln.engine.errors import DeviceError, InputError
 from tensorkiln.engine.progress import warn
 from tensorkiln.engine.schema import TensorSpec
@@ -25,9 +26,10 @@ from tensorkiln.runtime.cuda.vision.outputs import UnreadableError
 from tensorkiln.runtime.cuda.vision.painting import ImageToImage, Segmenter
 from tensorkiln.runtime.cuda.vision.preprocess import preprocessor
 from tensorkiln.runtime.cuda.vision.selection import Classifier, Detector
+from tensorkiln.runtime.cuda.vision.stacking import Stacker
 from tensorkiln.runtime.cuda.vision.workspace import Workspace
 from tensorkiln.vision.heads import Head
-from tensorkiln.vision.preprocess import Preprocess
+from tensorkiln.vision.preprocess import ImageLayout, Preprocess
 from tensorkiln.vision.resize import Placement
 from tensorkiln.vision.sources import on_host
 from tensorkiln.vision.views import DeviceFrame, stand_in
@@ -54,6 +56,7 @@ class GpuSteps:
         self._copiers = host_copy.copy_workers()
         self._lock = threading.Lock()
         self._functions: dict[str, Function] | None = None
+        self.stacker = Stacker()
         self._idle: list[Workspace] = []
         self._decoders: dict[object, _Decoder | None] = {}
         self._said: set[str] = set()
@@ -138,6 +141,20 @@ class GpuSteps:
             return None
         return step.run(workspace, frames, rows)
 
+    def can_stack(self, preprocess: Preprocess, spec: TensorSpec, head: Head) -> bool:
+        """Whether several batches may share one `prepare` and one `decode`."""
+        segment, *others = self._executor.plan.segments
+        if others or not isinstance(segment, GpuSegment) or len(segment.inputs) != 1:
+            return False
+        rows = segment.inputs[0].shape[:1]
+        return (
+            head.task in ("detection", "classification")  # the others' outputs are too large
+            and head.layout.locate is not None
+            and ImageLayout.of(spec).batched
+            and not preprocessor(preprocess, spec).obstacle
+            and all(port.shape[:1] == rows and not port.found for port in segment.outputs)
+        )
+
     def decode(
         self,
         workspace: Workspace,
@@ -198,5 +215,6 @@ class GpuSteps:
         """A batch that is under way keeps its workspace and the kernels until it ends."""
         with self._lock:
             self._functions, idle, self._idle = {}, self._idle, []
+        self.stacker = Stacker()  # the old one's stream goes when its last run ends
         for workspace in idle:
             workspace.close()
