@@ -152,7 +152,7 @@ class Predictor:
             if isinstance(each, InputError):
                 results.append(each)
                 continue
-            fields = next(found) | {"size": each[0].shape[1::-1], "names": self._head.names}
+            fields: Fields = next(found) | {"size": each[0].shape[1::-1], "names": self._head.names}
             fields.update(source=frame.source, frame=frame.number, time=frame.time, original=each[1])
             results.append(Result(**fields))
         return results

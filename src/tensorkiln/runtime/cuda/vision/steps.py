@@ -77,7 +77,8 @@ class GpuSteps:
                 reason = f"the driver refused their kernels. {error.message.rstrip('.')}"
         warn(
             f"The steps before and after the network run on the host, since {reason}. "
-            "`tensorkiln tune ENGINE` adds them, with `cuda`, or `cuda12` for an old GPU or driver."
+            "`tensorkiln tune ENGINE` adds them. That needs the extra `cuda`, or `cuda12` for an old GPU "
+            "or driver."
         )
         return False
 
