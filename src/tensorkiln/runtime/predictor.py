@@ -40,8 +40,8 @@ _PIXEL_MASK = "pixel_mask"  # transformers' second input, which marks the pixels
 _MOST_THREADS = 8
 _FRAMES_IN_FLIGHT = 128  # beyond which large batches get fewer threads
 # On a GPU, a job costs the host more than a small batch costs the GPU, so batches that are at hand share one.
-_FRAMES_IN_JOB = 8
-_PIXELS_IN_JOB = 4 << 20  # of the input
+_FRAMES_IN_JOB = 16
+_PIXELS_IN_JOB = 8 << 20  # of the input
 _SECONDS_TO_FILL = 0.005  # a camera is slower than this, so its frames wait for no others
 
 
