@@ -152,7 +152,7 @@ def describe(case, name, result):
         "call_microseconds": "call {:.0f}",
         "host_microseconds": "host {:.0f}",
         "pinned_microseconds": "pinned {:.0f}",
-        "pipelined_microseconds": "pipelined {:.0f}",
+        "stream_microseconds": "stream {:.0f}",
         "error": "FAILED: {}",
     }
     parts += [text.format(result[key]) for key, text in words.items() if result.get(key)]

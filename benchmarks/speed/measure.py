@@ -1,10 +1,10 @@
 """Checks and times one case."""
 
 import dataclasses
+import itertools
 import statistics
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ from benchmarks.speed.workloads import WORKLOADS
 
 ROUNDS = 3
 SECONDS = 0.05  # for each contender in each round
-CALLERS = 3
+STREAMED = 10  # times the repeats, so that the start of a stream counts little
+DISTINCT_BATCHES = 4
 GRACE = 10  # seconds past the deadline, for a peer that compiles nothing
 LARGEST_HOST_INPUT = 128 << 20
 
@@ -137,13 +138,12 @@ class Bench:
         result["host_microseconds"] = round(statistics.median(self._calls(engine, host, repeats)), 1)
         pinned = self.x.cpu().pin_memory().numpy()
         result["pinned_microseconds"] = round(statistics.median(self._calls(engine, pinned, repeats)), 1)
-        with ThreadPoolExecutor(CALLERS) as pool:
-            inputs = [np.array(host) for _ in range(CALLERS)]
-            for count in (2, repeats):  # the first pass only warms up
-                start = time.perf_counter()
-                list(pool.map(lambda x, count=count: [engine.run(x) and None for _ in range(count)], inputs))
-            elapsed = (time.perf_counter() - start) * 1e6
-        result["pipelined_microseconds"] = round(elapsed / (CALLERS * repeats), 1)
+        inputs = [np.array(host) for _ in range(DISTINCT_BATCHES)]
+        for count in (8, STREAMED * repeats):  # the first pass only warms up
+            start = time.perf_counter()
+            for _ in engine.stream(itertools.islice(itertools.cycle(inputs), count)):
+                pass
+        result["stream_microseconds"] = round((time.perf_counter() - start) * 1e6 / count, 1)
 
     def _add_profile(self, _, result, engine):
         rows = engine.profile(self.x)

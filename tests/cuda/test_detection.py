@@ -26,7 +26,7 @@ def in_miniature():
             sorting, _ONE_PASS=16, _FIRST_RUN=8, _MERGED_AT_ONCE=4, _MERGED_AT_LAST=4, _SHORT_LIST=8
         ),
         mock.patch.multiple(scans, _ONE_BLOCK=16, _CHUNK=8, _STRIDED_CHUNK=4, _FEW_CHUNKS=3),
-        mock.patch.multiple(shortlists, _ROOM=24, _BUCKETS=8, _RANK=6, _BOXES_AT_ONCE=16),
+        mock.patch.multiple(shortlists, _ROOM=24, _BUCKETS=8, _RANK=6, _BOXES_AT_ONCE=16, _CLASSES_READ=2),
         mock.patch.object(source, "_MOST_SPARE_BLOCKS", 2),
     ):
         yield

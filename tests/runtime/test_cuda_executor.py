@@ -25,6 +25,7 @@ from tensorkiln.runtime.cuda import (
     Node,
     as_device_array,
     dlpack,
+    fast_path,
     find_device,
     host_copy,
     staging,
@@ -121,10 +122,22 @@ def test_the_first_launch_whose_condition_holds_does_the_work(driver):
 def test_large_arrays_pass_through_a_bounded_window(driver, executor, monkeypatch, count):
     monkeypatch.setattr(host_copy, "_WAKING", 1 << 11)
     monkeypatch.setattr(host_copy, "_QUEUING", 1 << 9)
+    monkeypatch.setattr(fast_path, "MOST_BYTES", 0)
     monkeypatch.setattr(staging, "_WINDOW", 1 << 16)
     x = rows(count)[::-1]
     assert_equal(executor.run({"x": x})["y"], expected(x))
     assert sum(each.nbytes for each in driver.memory.values() if each.on_host) == 1 << 16
+
+
+def test_small_calls_share_a_lanes_buffers_and_keep_their_results(driver, executor):
+    inputs = [rows(3), rows(0), rows(30_001), rows(6)[::2], rows(3, 1), rows(2000)]
+    for x, y in zip(inputs, [executor.run({"x": x})["y"] for x in inputs], strict=True):
+        assert_equal(y, expected(x), strict=True)
+    assert driver.leaks()["pinned"] == 1
+    executor.run({"x": rows(3)})
+    driver.calls.clear()
+    executor.run({"x": rows(3)})
+    assert {name for name in driver.calls if "Mem" in name or "Wait" in name} == {"cuMemcpyHtoDAsync"}
 
 
 def test_a_large_result_is_reused_only_when_its_last_view_is_gone(executor):
@@ -404,7 +417,8 @@ def test_the_low_level_runs_and_times_a_graph(driver):
             y.upload(rows(4))
 
 
-def test_memory_is_checked_before_it_is_taken(driver, executor):
+def test_memory_is_checked_before_it_is_taken(driver, executor, monkeypatch):
+    monkeypatch.setattr(fast_path, "MOST_BYTES", 0)
     driver.capacity = 1 << 20
     with pytest.raises(OutOfMemoryError, match=r"960,000 are needed for the activations .*'first'"):
         executor.run({"x": rows(20_000)})

@@ -14,7 +14,8 @@ from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.call import KERNEL_ALIGNMENT, can_write, result_in
 from tensorkiln.runtime.cuda.driver import cu
 from tensorkiln.runtime.cuda.program import Instance, Program
-from tensorkiln.runtime.cuda.staging import Lanes
+from tensorkiln.runtime.cuda.small_call import MOST_BYTES, SmallCall
+from tensorkiln.runtime.cuda.staging import Lanes, mapped_address
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, Event, is_capturing
 
 
@@ -43,43 +44,28 @@ class FastPath:
         is_plain = stream is None and not out and not self._program.device.integrated
         return self._from_host(feeds, lanes) if is_plain else None
 
-    def _from_host(self, feeds: Mapping[str, Any], lanes: Lanes) -> dict[str, Array] | None:
-        program, pool = self._program, self._program.pool
-        shapes = []
+    def _from_host(self, feeds: Mapping[str, Any], lanes: Lanes) -> dict[str, Any] | None:
+        arrays = []
         for name, dtype in self._inputs:
             array = feeds.get(name)
-            if type(array) is not np.ndarray or array.dtype != dtype:
+            if type(array) is not np.ndarray or array.dtype != dtype or array.nbytes > MOST_BYTES:
                 return None
-            shapes.append(array.shape)
-        instance = program.instance(0, tuple(shapes))
-        layout = instance.layout
-        if layout.finds_sizes or layout.part:
-            return None
-        blocks, lane = [], lanes.take()
-        stream = lane.stream
+            if not _is_numpys(array) and mapped_address(array):
+                return None  # it can go to the bus with no copy
+            arrays.append(array)
+        shapes = tuple([array.shape for array in arrays])
+        instance = self._program.instance(0, shapes)
+        lane = lanes.take()
         try:
-            for name, _ in self._inputs:
-                blocks.append(pool.take(feeds[name].nbytes, stream, name))
-                lane.upload(blocks[-1].address, feeds[name], stream)
-            for output in layout.outputs:
-                blocks.append(pool.take(output.nbytes, stream, output.name))
-            ports = [block.address for block in blocks]
-            program.launch(instance, ports, stream, None)
-            results: dict[str, Any] = dict.fromkeys(self._order)
-            copies = []
-            for output, address in zip(layout.outputs, ports[len(shapes) :], strict=True):
-                results[output.name] = program.results.empty(output.shape, output.dtype)
-                copies.append((results[output.name], address))
-            lane.download(copies, stream)
-            return results
-        except BaseException:
-            cu.cuStreamSynchronize(stream)  # nothing else keeps alive what was queued
-            lane.reset()
-            raise
+            call: SmallCall | None = lane.small_calls.get(instance)
+            if call is None:
+                layout = instance.layout
+                nbytes = sum(each.nbytes for each in (*arrays, *layout.outputs))
+                if nbytes > MOST_BYTES or layout.finds_sizes or layout.part:
+                    return None
+                call = lane.small_calls[instance] = SmallCall(self._program, instance, lane, arrays)
+            return call.run(instance, arrays, self._order)
         finally:
-            for block in reversed(blocks):  # so that the next call gets the same addresses
-                block.streams.clear()
-                pool.give(block)
             lanes.give(lane)
 
     def _on_device(
@@ -149,3 +135,9 @@ class FastPath:
             cu.cuStreamSynchronize(stream)  # nothing else keeps alive what was queued
             raise
         return ready
+
+
+def _is_numpys(array: Array) -> bool:
+    """Whether NumPy allocated its memory, which spares asking the driver whether that is pinned."""
+    base = array.base
+    return base is None or (type(base) is np.ndarray and base.base is None)

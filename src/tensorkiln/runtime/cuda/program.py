@@ -91,13 +91,18 @@ class Program:
                 known.popitem(last=False)[1].drop_graph()
             return found
 
-    def launch(self, instance: Instance, ports: Sequence[int], stream: int, keep: object) -> Event:
-        """Queues a segment on the inputs and outputs at `ports`, and holds `keep` until it has run."""
+    def launch(
+        self, instance: Instance, ports: Sequence[int], stream: int, keep: object, lasting: bool = False
+    ) -> Event:
+        """Queues a segment on the inputs and outputs at `ports`, and holds `keep` until it has run.
+
+        A `lasting` stream lives as long as the program.
+        """
         with self.lock:
             graph = self.bound_graph(instance, ports)
             self._timeline.begin(stream)
             graph.launch(stream)
-            return self._timeline.end(stream, keep)
+            return self._timeline.end(stream, keep, lasting)
 
     def capture(self, instance: Instance, ports: Sequence[int], stream: int) -> None:
         """Adds a segment to the caller's own graph."""

@@ -20,7 +20,7 @@ from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda.device import Device, Resource
 from tensorkiln.runtime.cuda.driver import check, cu
 from tensorkiln.runtime.cuda.host_copy import copy, copy_workers
-from tensorkiln.runtime.cuda.memory import locate, size_class
+from tensorkiln.runtime.cuda.memory import Buffer, locate, size_class
 from tensorkiln.runtime.cuda.streams import Stream
 
 __all__ = ["HostPool", "Lane", "Lanes", "Pinned", "copy_workers", "mapped_address"]
@@ -91,6 +91,8 @@ class Lane:
         self._stream = Stream(device)
         self.stream = int(self._stream.handle)
         self._pinned: Pinned | None = None
+        self._twins: tuple[Buffer, Buffer] | None = None
+        self.small_calls: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._used = 0
         self._arrivals: list[tuple[int, int, int]] = []  # host address, pinned address, bytes
         self._arrays: list[Array] = []  # alive until their copies have ended
@@ -131,6 +133,23 @@ class Lane:
         for array, address in copies:
             copy(self._workers, array.ctypes.data, address, array.nbytes)
 
+    def twin_buffers(self, nbytes: int) -> tuple[int, int]:
+        """The addresses of mapped and of device memory. When they move, `small_calls` is emptied."""
+        if self._twins is None or self._twins[0].nbytes < nbytes:
+            self._drop_twins()
+            size, purpose = max(1 << (nbytes - 1).bit_length(), 1 << 16), "a call's inputs and outputs"
+            self._twins = (
+                Buffer(self._device, size, purpose, mapped=True),
+                Buffer(self._device, size, purpose),
+            )
+        return self._twins[0].address, self._twins[1].address
+
+    def _drop_twins(self) -> None:
+        twins, self._twins = self._twins, None
+        self.small_calls.clear()
+        for buffer in twins or ():
+            buffer.close()
+
     def reset(self) -> None:
         """Forgets the copies of a call that failed, once its stream is idle."""
         self._arrivals.clear()
@@ -139,6 +158,7 @@ class Lane:
 
     def close(self) -> None:
         self._stream.close()
+        self._drop_twins()
         if self._pinned:
             self._pinned.close()
 

@@ -110,20 +110,20 @@ class Timeline:
         self._device = device
         self._pending: deque[tuple[Event, object]] = deque()
         self._spare: list[Event] = []
-        self._last_stream = DEFAULT_STREAM
+        self._last_stream: int | None = None
 
     def begin(self, stream: int) -> None:
         if not self._spare:
             self._spare.append(Event(self._device))
-        # Only the default stream is known by its handle: another's may have been freed and used again.
-        if self._pending and not (stream == self._last_stream == DEFAULT_STREAM and _ONE_DEFAULT_STREAM):
+        if self._pending and stream != self._last_stream:
             self._pending[-1][0].hold_back(stream)
 
-    def end(self, stream: int, keep: object) -> Event:
+    def end(self, stream: int, keep: object, lasting: bool = False) -> Event:
         """Gives an event that passes no sooner than this turn ends. A later turn may record it again."""
         pending, event = self._pending, self._spare[-1]
         event.record(stream)
-        self._last_stream = stream
+        # Only a stream that lasts is known by its handle: another's may be freed and used again.
+        self._last_stream = stream if lasting or (stream == DEFAULT_STREAM and _ONE_DEFAULT_STREAM) else None
         pending.append((self._spare.pop(), keep))
         if len(pending) > _MAX_IN_FLIGHT:
             pending[0][0].synchronize()

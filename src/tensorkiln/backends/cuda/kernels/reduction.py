@@ -44,7 +44,10 @@ def tactics(step: Reduce, target: Target, dims: Mapping[str, int]) -> list[Tacti
     if count >= 128 * vector * target.processors and (across or window <= (8 if along else 64)):
         width = min(power_of_two(inner), 128)
         found.append(Tactic(width, 1, False, max(128 * vector // width, 1)))
-    for area in (128 * vector, 256 * vector, 512 * vector):
+    areas = [128 * vector, 256 * vector, 512 * vector]
+    if not across and window <= areas[0] and count * window >= 8 * target.processors * areas[-1]:
+        areas.reverse()  # small tiles of short windows end faster than the GPU can start them
+    for area in areas:
         if across:
             fit = power_of_two(max(count // target.processors, 1))
             width = min(power_of_two(inner), max(min(fit, 8 * vector), 2 * vector))

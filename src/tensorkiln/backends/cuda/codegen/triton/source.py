@@ -34,7 +34,7 @@ from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
 _LOOP = "loop"
-_MOST_SPARE_BLOCKS = 8192
+_MOST_SPARE_BLOCKS = 2048  # enough to fill a GPU. Each costs a nanosecond, even with nothing to do
 
 
 @dataclass(frozen=True)

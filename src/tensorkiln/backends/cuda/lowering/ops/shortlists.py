@@ -7,7 +7,17 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.backends.cuda.ir.index import Expr, Index, Var, ceil_div, expr, exprs, highest, total
+from tensorkiln.backends.cuda.ir.index import (
+    Expr,
+    Index,
+    Var,
+    ceil_div,
+    expr,
+    exprs,
+    highest,
+    power_of_two,
+    total,
+)
 from tensorkiln.backends.cuda.ir.scalar import Scalar, apply, literal, load, select, within
 from tensorkiln.backends.cuda.ir.steps import Routine
 from tensorkiln.backends.cuda.ir.storage import Stored, dense
@@ -19,7 +29,7 @@ from tensorkiln.engine.dtypes import DType
 
 _ROOM = 8192  # for the best candidates of an image
 _BUCKETS, _RANK = 1024, 768  # about 1,400 boxes reach the 768th of 1,024 buckets' maxima
-_BOXES_AT_ONCE = 128
+_BOXES_AT_ONCE, _BOXES_READ, _CLASSES_READ = 256, 8, 128
 
 
 class Shortlists:
@@ -80,13 +90,14 @@ class Shortlists:
         self._builder.write(Tensor(self._rows, lambda _: literal(0, DType.INT32)), found)
         tiles = ceil_div(self._count, _BOXES_AT_ONCE)
         block = Var("tile", self._rows[0] * tiles)
-        sizes = (expr(block), tiles, self._classes, self._count, room, *self._strides, _BOXES_AT_ONCE)
+        sizes = (expr(block), tiles, self._classes, self._count, room, *self._strides)
+        tile = (_BOXES_AT_ONCE, _BOXES_READ, min(max(power_of_two(self._classes.usual), 2), _CLASSES_READ))
         self._builder.add(
             Routine(
                 axes=(block,),
                 library=library("shortlist"),
                 function="collect",
-                arguments=(self._scores, self._maxima, self._floor, bar, keys, found, *sizes),
+                arguments=(self._scores, self._maxima, self._floor, bar, keys, found, *sizes, *tile),
                 outputs=(keys, found),
                 updates=(found,),
             )
