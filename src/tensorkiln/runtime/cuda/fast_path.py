@@ -60,7 +60,7 @@ class FastPath:
             call: SmallCall | None = lane.small_calls.get(instance)
             if call is None:
                 layout = instance.layout
-                nbytes = sum(each.nbytes for each in (*arrays, *layout.outputs))
+                nbytes = sum(array.nbytes for array in arrays) + sum(port.nbytes for port in layout.outputs)
                 if nbytes > MOST_BYTES or layout.finds_sizes or layout.part:
                     return None
                 call = lane.small_calls[instance] = SmallCall(self._program, instance, lane, arrays)

@@ -27,10 +27,10 @@ class SmallCall:
     def __init__(self, program: Program, instance: Instance, lane: Lane, inputs: Sequence[Array]) -> None:
         self._program, self._stream = program, lane.stream
         outputs = instance.layout.outputs
-        sizes = [each.nbytes for each in (*inputs, *outputs)]
+        sizes = [array.nbytes for array in inputs] + [output.nbytes for output in outputs]
         *offsets, total = accumulate((aligned(max(size, 1)) for size in sizes), initial=0)
         host, device = lane.twin_buffers(total)
-        memory = np.frombuffer((ctypes.c_char * total).from_address(host), np.uint8)
+        memory = np.frombuffer(memoryview((ctypes.c_char * total).from_address(host)), np.uint8)
         self._ports = [device + offset for offset in offsets]
 
         self._uploads: list[list[tuple[slice, Array, int, int, int]]] = []
