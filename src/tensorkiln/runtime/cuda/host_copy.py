@@ -13,7 +13,7 @@ from tensorkiln.engine.cuda_plan import aligned
 
 _THREADS = 8
 _WAKING = 384 << 10  # one core copies this much in the time that it takes to start a thread on its share
-_QUEUING = 192 << 10  # and this much in the time that a chunk costs in Python, with threads in contention
+_QUEUING = 400 << 10  # and this much in the time that a chunk costs in Python, with threads in contention
 
 
 def copy_workers() -> ThreadPoolExecutor:

@@ -26,6 +26,7 @@ class SmallCall:
 
     def __init__(self, program: Program, instance: Instance, lane: Lane, inputs: Sequence[Array]) -> None:
         self._program, self._stream = program, lane.stream
+        self._handle = cu.CUstream(lane.stream)  # the bindings would wrap an integer anew in each call
         outputs = instance.layout.outputs
         sizes = [array.nbytes for array in inputs] + [output.nbytes for output in outputs]
         *offsets, total = accumulate((aligned(max(size, 1)) for size in sizes), initial=0)
@@ -33,13 +34,13 @@ class SmallCall:
         memory = np.frombuffer(memoryview((ctypes.c_char * total).from_address(host)), np.uint8)
         self._ports = [device + offset for offset in offsets]
 
-        self._uploads: list[list[tuple[slice, Array, int, int, int]]] = []
+        self._uploads: list[list[tuple[slice, Array, Any, int, int]]] = []
         for array, offset in zip(inputs, offsets, strict=False):
             flat, chunks = memory[offset : offset + array.nbytes].view(array.dtype), []
             step = math.ceil(array.size / max(round(array.nbytes / _CHUNK), 1)) or 1
             for start in range(0, array.size, step):
                 part, at = slice(start, start + step), offset + start * array.itemsize
-                chunks.append((part, flat[part], device + at, host + at, flat[part].nbytes))
+                chunks.append((part, flat[part], cu.CUdeviceptr(device + at), host + at, flat[part].nbytes))
             self._uploads.append(chunks)
 
         self._downloads: list[tuple[int, int, int]] = []
@@ -56,14 +57,14 @@ class SmallCall:
 
     def run(self, instance: Instance, inputs: Sequence[Array], order: Sequence[str]) -> dict[str, Any]:
         """Needs the device's context to be current."""
-        stream = self._stream
+        stream = self._handle
         try:
             for array, chunks in zip(inputs, self._uploads, strict=True):
                 flat = array.reshape(-1)
                 for part, staged, target, source, nbytes in chunks:
                     staged[...] = flat[part]
                     check(cu.cuMemcpyHtoDAsync, target, source, nbytes, stream)
-            self._program.launch(instance, self._ports, stream, None, lasting=True)
+            self._program.launch(instance, self._ports, self._stream, None, lasting=True)
             for target, source, nbytes in self._downloads:
                 check(cu.cuMemcpyDtoHAsync, target, source, nbytes, stream)
             check(cu.cuStreamSynchronize, stream)
