@@ -37,6 +37,7 @@ _WORK_A_SECOND = 4e10  # of one core, in the unit of `Network.work`
 # For each node of a graph that is compiled for the GPU: the seconds of the compilers, which all cores share,
 # and those of our own Python.
 _COMPILER_SECONDS, _PYTHON_SECONDS = 0.15, 0.01
+_OUTPUT_SECONDS = 5e-5
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,12 @@ class Runner:
             yield from overlapped(jobs, self.lanes) if self.lanes > 1 else (job() for job in jobs)
 
     def _gpu_pays(self, model: ir.Model, runs: int) -> bool:
-        """The runs themselves then cost next to nothing, but kernels have to be compiled first."""
+        """There, kernels have to be compiled first, and a run then costs little but fetching its outputs."""
         compiling = sum(1 for _ in model.graph.all_nodes()) * (
             _COMPILER_SECONDS + _PYTHON_SECONDS * self.cores
         )
-        return self.gpu is not None and runs * self.work / _WORK_A_SECOND > compiling
+        fetching = len(model.graph.outputs) * _OUTPUT_SECONDS * self.cores
+        return self.gpu is not None and runs * (self.work / _WORK_A_SECOND - fetching) > compiling
 
     def _on_gpu(self, model: ir.Model) -> CudaExecutor | None:
         """In FP32, so that it rounds only where the graph says so, as the CPU does."""

@@ -58,18 +58,12 @@ class _Folder:
             if new.op == "silu":
                 half = self._affine(new.args[0], 0.5, 0)
                 new = apply("fma", half, apply("quick_tanh", half), half)
-            elif self._all_int8 and new.op == "add" and uses[old] > 1 and self._adds_two_constants(new):
-                (value, first), second = new.args[0].args, new.args[1]
-                new = value + self._combine("add", first, second)
+            elif self._all_int8 and uses[old] > 1 and _is_sum_with_accumulator(new):  # ahead of a leaky ReLU
+                new = self._affine(new, 1, 0)
             self._uses[new] = uses[old]
             return self._round(new.args[0], new.detail) if new.op == "quantize" else new
 
         return rewrite(root, {}, rule)
-
-    def _adds_two_constants(self, value: Scalar) -> bool:
-        inner = value.args[0]
-        is_sum = value.dtype == DType.FLOAT32 and inner.op == "add" and self._uses[inner] < 2
-        return is_sum and _is_constant(inner.args[1]) and _is_constant(value.args[1])
 
     def _round(self, value: Scalar, params: QuantParams) -> Scalar:
         # An odd number added ahead of the rounding would turn ties the other way. Inexact values have none.
@@ -131,6 +125,11 @@ class _Folder:
         if not tables:
             return literal(values)
         return load(self._tables.setdefault((op, left, right), constant(values)), tables[0].index)
+
+
+def _is_sum_with_accumulator(value: Scalar) -> bool:
+    is_sum = (value.op, value.dtype) == ("add", DType.FLOAT32)
+    return is_sum and any(each.op == "result" and each.dtype == DType.INT32 for each in walk(value))
 
 
 def _is_constant(value: Scalar) -> bool:
