@@ -92,8 +92,9 @@ def main() -> None:
                     )
                 if precision == "fp32":
                     print(f"fp32 on {engine.device}: {agreement(engine.run(images), wanted)}")
-                if precision == "int8":
-                    print(f"int8: {engine.report['int8_mac_fraction']:.1%} of the work is in INT8")
+                report = engine.report  # a layer in a higher precision would distort the ratio
+                work = sum(layer["macs"] for layer in report["layers"] if layer["precision"] == precision)
+                print(f"{precision}: {work / report['macs']:.1%} of the work is in that precision")
                 if engine.device.startswith("cuda"):
                     times[precision] = engine.benchmark(images)["on_device_ms"]["median"]
                     print(f"{precision}: {times[precision]:.2f} ms on the device")

@@ -7,6 +7,9 @@ import pytest
 
 import tensorkiln as tk
 import tensorkiln.compat.tensorrt as trt
+from tensorkiln.backends.portable import unpack_graph
+from tensorkiln.engine.dtypes import DType
+from tensorkiln.graph.precision import plan_precision
 from tensorkiln.quantize.calibrate.cache import read_table
 from tests.support import plugins, tao
 from tests.support.graphs import noise
@@ -146,6 +149,15 @@ def test_tao_converter_builds_a_mask_rcnn_for_any_batch(tmp_path):
     for arguments, words in (("-d 3,128,128", "cannot take the shape"), ("-p Input,1,1,1", "-p is for ONNX")):
         done = command("tao-converter", *arguments.split(), "-e", "other", "model.uff")
         assert done.status == 1 and re.search(words, done.err), done.err
+
+
+@pytest.mark.heavy
+def test_every_product_of_a_mask_rcnn_is_in_fp16(tmp_path):
+    """The masks' crops are taken at boxes that share a tensor with whole numbers, which must stay in FP32."""
+    small_mask_rcnn(tmp_path)
+    with tk.build("model.uff", precision="fp16", device="cpu", check=False) as engine:
+        plan = plan_precision(unpack_graph(engine.data.graph, engine.data.tensors), "fp16")
+    assert set(plan.operands.values()) == {DType.FLOAT16}
 
 
 @pytest.mark.heavy

@@ -112,7 +112,7 @@ def unsafe_nodes(graph: ir.Graph, extremes: Mapping[str, Range]) -> dict[ir.Node
         own, tiny = _misfit_constant(node, large=True), _misfit_constant(node, large=False)
         for value in filter(is_float, node.outputs):
             reason = _measured(value, extremes) or _whole_numbers(node, extremes.get(name(value)))
-            if name(value) not in extremes and not _is_ratio(node, wide):
+            if name(value) not in extremes and not _is_ratio(node, wide) and not _is_fraction(node):
                 reason = reason or _may_grow(node) or ((own or inherited) if op(node) in _CARRYING else "")
             if reason:
                 wide[value] = own = own or reason
@@ -167,6 +167,14 @@ def _is_ratio(node: ir.Node, wide: Mapping[ir.Value, str]) -> bool:
     casts = (producer(value, "Cast") for value in node.inputs if op(node) == "Mul")
     rescales = any(cast and producer(cast.inputs[0], *INTEGER_GEMMS) for cast in casts)
     return rescales or (op(node) == "Div" and node.inputs[1] in wide)
+
+
+def _is_fraction(node: ir.Node) -> bool:
+    """Whether it is the distance from a position to a whole number beside it, as interpolation weighs by."""
+    return op(node) == "Sub" and any(
+        (rounding := producer(whole, "Floor", "Ceil", "Round")) and rounding.inputs[0] is position
+        for position, whole in (node.inputs, node.inputs[::-1])
+    )
 
 
 def _runs_in_integers(node: ir.Node) -> bool:
