@@ -77,7 +77,9 @@ def test_top_k_of_any_length_with_k_from_the_data(gpu, in_miniature):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("length", "k"), [(1_000_003, 5000), (300_000, 300_000), (7_000_000, 100)])
+@pytest.mark.parametrize(
+    ("length", "k"), [(12_345, 4096), (1_000_003, 5000), (300_000, 300_000), (7_000_000, 100)]
+)
 def test_top_k_has_no_cap(length, k):
     agrees(lambda b, x: top(b, x, k), noise(2, length), exactly=True)
 

@@ -34,6 +34,7 @@ _TOP = 2**31 - 1
 _ONE_PASS = 1024  # keys that are simply compared each with each
 _FIRST_RUN, _MERGED_AT_ONCE, _MERGED_AT_LAST = 128, 32, 128
 _SHORT_LIST = 8192
+_FEW_KEYS = 2**14  # in all rows: for more, one more pass costs less than searching many runs
 
 
 def key_of(value: Scalar, place: Expr, *, largest: bool = True) -> Scalar:
@@ -62,7 +63,8 @@ def index_in(key: Scalar) -> Expr:
 def sort(builder: Builder, keys: Tensor, wanted: Expr) -> Tensor:
     """The `wanted` largest keys along the last axis, in order. Each pass merges sorted runs."""
     keys, length, run = builder.cheap(keys), keys.shape[-1], 1
-    while highest(length) > _ONE_PASS if run == 1 else length.usual > run * _MERGED_AT_LAST:
+    at_last = _MERGED_AT_LAST if keys.size.usual <= _FEW_KEYS else _MERGED_AT_ONCE
+    while highest(length) > _ONE_PASS if run == 1 else length.usual > run * at_last:
         runs = _FIRST_RUN if run == 1 else _MERGED_AT_ONCE
         start = expr(keys.axes[-1]) // (run * runs) * (run * runs)
         keys, run = (
