@@ -12,9 +12,8 @@ import torchvision
 
 import tensorkiln as tk
 from benchmarks.speed import networks
-from benchmarks.speed.build import extremes
+from benchmarks.speed.build import at_shape, extremes
 from benchmarks.speed.workloads import WORKLOADS, Workload
-from tensorkiln import graph
 from tensorkiln.backends.cuda import TARGETS, compile_plan
 from tensorkiln.backends.portable import unpack_graph
 from tensorkiln.engine.weights import TensorStore
@@ -28,12 +27,13 @@ NETWORKS = {
 }
 
 
-def portable_graph(workload, precision):
+def portable_graph(workload, precision, batch=1):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        workload.write(path := Path(folder) / "model.onnx", 1)
-        sample = workload.inputs(1, 0).numpy()
-        model = graph.clean(read_model(path).model)
-        ranges = extremes(model.clone(), sample) if precision == "int8" else None
+        workload.write(path := Path(folder) / "model.onnx", batch)
+        sample = workload.inputs(workload.traced_batch(batch), 0).numpy()
+        source = read_model(path).model
+        model = at_shape(source, (batch, *sample.shape[1:]))
+        ranges = extremes(at_shape(source, sample.shape), sample) if precision == "int8" else None
         data = tk.build(model, precision=precision, ranges=ranges, device="cpu", check=False).data
     return unpack_graph(data.graph, data.tensors)
 

@@ -26,9 +26,9 @@ class Engines:
     def read(self, path, sample_path, batch, calibrate):
         """The ranges are min-max, from one run. Random weights have no accuracy for the guard to keep."""
         sample, source = np.load(sample_path), read_model(path).model
-        self._model = _at_shape(source, (batch, *sample.shape[1:]))
+        self._model = at_shape(source, (batch, *sample.shape[1:]))
         if calibrate:
-            small = self._model.clone() if len(sample) == batch else _at_shape(source, sample.shape)
+            small = self._model.clone() if len(sample) == batch else at_shape(source, sample.shape)
             known = {value.name for value in _tensors(self._model)}
             self._ranges = {name: span for name, span in extremes(small, sample).items() if name in known}
 
@@ -47,7 +47,7 @@ class Engines:
             engine.save(path)
 
 
-def _at_shape(source, shape):
+def at_shape(source, shape):
     shapes = {source.graph.inputs[0].name: ShapeRange(shape, shape, shape)}
     return graph.clean(read_model(source, shapes=shapes).model)
 

@@ -1,4 +1,4 @@
-"""The CUDA C++ GEMMs: their generated part on the host, and the whole of them on a Hopper GPU."""
+"""The CUDA C++ GEMMs: on the host, and on a Hopper GPU, which has the instructions of them all."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,8 @@ import pytest
 
 from tensorkiln.backends.cuda import pipeline, targets
 from tensorkiln.backends.cuda.compile import nvrtc
-from tensorkiln.backends.cuda.kernels.gemm import dispatch
+from tensorkiln.backends.cuda.kernels.gemm import dispatch, mma_sync
+from tensorkiln.backends.cuda.kernels.gemm.mma_sync import Tactic as Mma
 from tensorkiln.engine.cuda_plan import Persistence
 from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.runtime.cuda import find_device
@@ -43,6 +44,10 @@ def where(request):
         yield
 
 
+def prefix(family):
+    return "mma" if family in ("ampere", "turing") else family
+
+
 @contextlib.contextmanager
 def only(family, wanted=lambda tactic: True, layers=None):
     """Every GEMM takes a tactic of `family`. That of each of `layers`, or else of all, must be `wanted`.
@@ -52,13 +57,14 @@ def only(family, wanted=lambda tactic: True, layers=None):
     changes = {
         "split-k": {},
         "persistent": {"processors": 3},
-        "mma": {"native": "turing", "shared_bytes": 64 * 1024, "processors": 3},
+        "ampere": {"native": "ampere", "shared_bytes": 99 * 1024, "processors": 1},
+        "turing": {"native": "turing", "shared_bytes": 64 * 1024, "processors": 1},
     }
     target = dataclasses.replace(targets.find_target("sm_90"), **changes[family])
     offered, seen = dispatch.tactics, set()
 
     def tactics(step, *args):
-        own = [tactic for tactic in offered(step, *args) if str(tactic).startswith(family)]
+        own = [tactic for tactic in offered(step, *args) if str(tactic).startswith(prefix(family))]
         if layers is None or not set(layers).isdisjoint(step.layers):
             own = list(filter(wanted, own))
             seen.update(step.layers)
@@ -78,11 +84,13 @@ KINDS = {
     "halo": ("persistent", lambda tactic: tactic.halo),
     "gather": ("persistent", lambda tactic: not tactic.halo),
     "split-k": ("split-k", lambda tactic: tactic.split > 1),
-    "mma": ("mma", lambda tactic: True),
+    "ampere halo": ("ampere", lambda tactic: tactic.halo),
+    "ampere gather": ("ampere", lambda tactic: not tactic.halo),
+    "turing": ("turing", lambda tactic: True),
 }
 # The layers of `residual_block`. Only the 3×3 one has a halo, and a K that is always long enough to split.
 FIRST, MIDDLE, LAST = "/Conv", "/Conv_1", "/Conv_2"
-BLOCK_LAYERS = {"halo": [MIDDLE], "gather": None, "split-k": [MIDDLE], "mma": None}
+BLOCK_LAYERS = dict.fromkeys(KINDS) | {kind: [MIDDLE] for kind in ("halo", "split-k", "ampere halo")}
 NO_HALO = ("1x1", "strided 1x1", "patches", "oblong", "1-D", "3-D")
 UNSPLIT_IN_INT8 = ("strided 1x1", "small stem", "patches", "odd groups")
 
@@ -91,7 +99,7 @@ UNSPLIT_IN_INT8 = ("strided 1x1", "small stem", "patches", "odd groups")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ALL)
 def test_int8_is_exact(where, name, kind):
-    if kind == "halo" and name in NO_HALO:
+    if kind.endswith("halo") and name in NO_HALO:
         pytest.skip("only a 2-D window of stride 1 has a halo")
     if kind == "split-k" and name in UNSPLIT_IN_INT8:
         pytest.skip("K is too short to split")
@@ -182,6 +190,42 @@ def test_split_k(where, precision, depth_bytes, window, tactic):
             np.testing.assert_allclose(call(inputs)[0], expected, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+@pytest.mark.parametrize(
+    ("family", "window", "tactic"),
+    [
+        ("ampere", 3, Mma(128, 128, 64, 64, 1, 64, halo=True, stages=5)),
+        ("ampere", 3, Mma(128, 64, 32, 64, 1, 32, halo=True, taps=3, stages=5)),
+        ("ampere", 3, Mma(128, 32, 32, 32, 1, 32, halo=True, taps=9, stages=3)),
+        ("ampere", 3, Mma(128, 16, 32, 16, 1, 128, halo=True, taps=9, resident=True)),
+        ("ampere", 3, Mma(64, 64, 32, 32, 2, 64, halo=True, taps=3, stages=3)),
+        ("ampere", 3, Mma(64, 32, 32, 32, 4, 256, halo=False, stages=3)),
+        ("ampere", 1, Mma(128, 256, 64, 64, 1, 128, halo=False)),
+        ("ampere", 1, Mma(64, 128, 32, 64, 1, 64, halo=False, resident=True, blocks=2, stages=5)),
+        ("ampere", 1, Mma(16, 32, 16, 32, 4, 128, halo=False, stages=4)),
+        ("turing", 3, Mma(128, 64, 32, 64, 1, 32, halo=True, taps=3)),
+        ("turing", 3, Mma(32, 32, 16, 32, 4, 128, halo=False)),
+        ("turing", 1, Mma(128, 64, 32, 64, 1, 64, halo=False, resident=True)),
+        ("turing", 1, Mma(128, 128, 64, 64, 1, 64, halo=False)),
+    ],
+    ids=str,
+)
+def test_mma_sync_pipelines_run_on_from_tile_to_tile(where, precision, family, window, tactic):
+    channels = 144 // np.dtype("int8" if precision == "int8" else "float16").itemsize
+    case = Case((2, channels, 12, 13), tactic.n + 8, (window, window), pads=(window // 2,) * 4)
+    model, inputs, expected = int8_layer(case) if precision == "int8" else float_layer(case)
+    with (
+        mock.patch.object(mma_sync, "tactics", lambda *_: [tactic]),
+        only(family),
+        running(model, precision) as call,
+    ):
+        if precision == "int8":
+            np.testing.assert_array_equal(call(*inputs)[0], expected)
+        else:
+            np.testing.assert_allclose(call(inputs)[0], expected, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_dynamic_sizes(where, kind):
     model = model_of(residual_block("int8", 21), (noise(1), ["n", 48, "h", "w"]))
@@ -192,7 +236,7 @@ def test_dynamic_sizes(where, kind):
             np.testing.assert_array_equal(call(x)[0], on_onnx_runtime(model, x)[0])
 
 
-@pytest.mark.parametrize("family", ["split-k", "persistent", "mma"])
+@pytest.mark.parametrize("family", ["split-k", "persistent", "ampere"])
 def test_epilogues_that_move_and_split(where, family):
     w = np.random.default_rng(0).integers(-9, 9, (64, 16, 1, 1), np.int8)
 
@@ -219,7 +263,9 @@ def test_a_batch_that_depends_on_the_data(where, kind):
     x = np.random.default_rng(0).integers(-1, 2, (9, 48, 5, 6)).astype(np.float32)
     model = model_of(chosen, x, np.zeros(9, bool))
     with only(*KINDS[kind], BLOCK_LAYERS[kind]), running(model, "int8") as call:
-        assert sum(task.launches[0].tactic.startswith(KINDS[kind][0]) for task in tasks(call.plan)) == 3
+        assert (
+            sum(task.launches[0].tactic.startswith(prefix(KINDS[kind][0])) for task in tasks(call.plan)) == 3
+        )
         for keep in (np.arange(9) % 4 == 1, np.ones(9, bool)):
             np.testing.assert_array_equal(call(x, keep)[0], on_onnx_runtime(model, x, keep)[0])
         assert call(x, np.zeros(9, bool))[0].shape == (0, 8, 5, 6)
@@ -233,6 +279,8 @@ def test_a_batch_that_depends_on_the_data(where, kind):
         ("persistent", "t.resident and t.n == 128"),
         ("persistent", "not t.resident and t.groups == 3"),
         ("split-k", "t.n == 64"),
+        ("ampere", "t.resident"),
+        ("ampere", "not t.resident and t.stages > 2"),
     ],
 )
 def test_a_projection_shortcut_shares_the_kernel_that_adds_it(where, precision, family, wanted):
@@ -253,4 +301,4 @@ def test_a_projection_shortcut_shares_the_kernel_that_adds_it(where, precision, 
     x = random.integers(-1, 2, (3, 144, 27, 25)).astype(np.float32)
     with only(family, lambda t: eval(wanted), ["/Add"]):
         found = agrees(block, x, precision=precision, exactly=True)
-    assert (len(found), found[-1].launches[0].tactic.split()[0]) == (3, family)
+    assert (len(found), found[-1].launches[0].tactic.split()[0]) == (3, prefix(family))

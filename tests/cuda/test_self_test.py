@@ -61,7 +61,8 @@ def test_every_case_passes_with_the_tactics_for_sm_86():
 @pytest.mark.heavy
 @pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
 @pytest.mark.parametrize(
-    ("target", "kernels"), [("sm_90", ["sm90_persistent", "sm90_split_k"]), ("sm_75", ["sm75_mma"])]
+    ("target", "kernels"),
+    [("sm_90", ["sm90_persistent", "sm90_split_k"]), ("sm_75", ["mma_sync"]), ("sm_86", ["mma_sync"])],
 )
 def test_the_cxx_kernels_are_checked(target, kernels):
     with native_on_host(target), untimed_tuner():

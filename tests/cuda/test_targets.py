@@ -78,7 +78,7 @@ def test_every_family_compiles(target, tmp_path):
         assert kernel.cubin.startswith(b"\x7fELF")
         assert kernel.shared_bytes <= find_target(target).shared_bytes
         assert kernel.early_start == (find_target(target).arch >= 90)
-    if 75 <= find_target(target).arch <= 90:
+    if find_target(target).native:
         (product,) = (kernel for kernel in plan.kernels if kernel.name.endswith("_int8"))
         assert re.search(r"\bIG?MMA\b", machine_code(product, tmp_path))
 
@@ -89,7 +89,7 @@ def test_code_for_cuda_12_is_made_by_its_tools_alone(target, tmp_path):
         pytest.skip("needs the cuda12 extra")
     plan = small_convolution(target, cuda_version=12)
     assert {toolkit_of(kernel, tmp_path) for kernel in plan.kernels} == {plan.cuda_version} == {12}
-    assert any(kernel.name.startswith("sm75_mma") for kernel in plan.kernels) == (target == "sm_75")
+    assert any(kernel.name.startswith("mma_sync") for kernel in plan.kernels) == (target != "sm_90")
 
 
 @pytest.mark.parametrize(
@@ -132,6 +132,28 @@ def test_without_nvrtc_for_the_driver_the_loss_is_a_warning(monkeypatch):
     monkeypatch.setattr(nvrtc, "installed", lambda: [nvrtc.Nvrtc((13, 0), Path("unused"))])
     with pytest.warns(KilnWarning, match="sm_75 use no tensor cores.*`cuda12` extra"):
         assert small_convolution("sm_75", cuda_version=12).cuda_version == 12
+
+
+@pytest.mark.parametrize(
+    ("installed", "target", "version"),
+    [([13, 12], "sm_86", 12), ([13], "sm_86", None), ([13], "sm_87", 12), ([13, 12], "sm_90", None)],
+)
+def test_ampere_keeps_to_cuda_12_where_it_can_and_an_orin_always(monkeypatch, installed, target, version):
+    monkeypatch.setattr(nvrtc, "installed", lambda: [nvrtc.Nvrtc((v, 9), Path("unused")) for v in installed])
+    assert nvrtc.default_cuda_version(target) == version
+
+
+def test_a_plan_for_an_orin_loads_on_jetpack_6_by_default():
+    if nvrtc.find(12) is None:
+        pytest.skip("needs the cuda12 extra")
+    plan = small_convolution("sm_87")
+    assert plan.cuda_version == 12 and any(kernel.name.startswith("mma_sync") for kernel in plan.kernels)
+
+
+def test_an_nvrtc_that_is_older_than_the_card_is_a_warning(monkeypatch):
+    monkeypatch.setattr(nvrtc, "installed", lambda: [nvrtc.Nvrtc((12, 6, 85), Path("unused"))])
+    assert "NVRTC before 12.8 has no sm_120" in nvrtc.missing_nvrtc(find_target("sm_120"))
+    assert not nvrtc.missing_nvrtc(find_target("sm_89"))
 
 
 def test_ptx_is_of_cuda_12_0_and_assembles_for_a_later_card(tmp_path):

@@ -1,4 +1,4 @@
-// Plain forms of common.cuh, and a main loop that does on one thread what a whole grid does.
+// Plain forms of common.cuh.
 #define INLINE inline
 #define UNROLL
 #define __global__
@@ -22,7 +22,14 @@ struct Piece {
   bool inside;
 };
 
-constexpr struct { int x; } blockIdx{0};
+struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+unsigned shared_bytes;
+
+extern "C" void configure(int blocks, int threads, int shared) {
+  blockIdx.x = 0, gridDim.x = blocks, blockDim.x = threads, shared_bytes = shared;
+}
+
+inline void start_next_kernel() {}
 inline void wait_for_inputs() {}
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
@@ -65,53 +72,4 @@ template <class T, int N> void put(T* p, const float (&x)[N], bool wanted) {
   if (!wanted) return;
   require_aligned<N * sizeof(T)>(p);
   for (int i = 0; i < N; ++i) p[i] = sizeof(T) == 1 ? level(x[i]) : x[i];
-}
-
-template <class Sum> Sum operand(Piece piece, int i, int padding) {
-  if (!piece.inside) return padding;
-  require_aligned<16>(piece.address);
-  return Sum(0.5) ? Sum(((const float16*)piece.address)[i]) : Sum(((const int8*)piece.address)[i]);
-}
-
-template <class S> typename S::Sum product(Piece left, Piece right) {
-  typedef typename S::Sum Sum;
-  Sum sum = 0;
-  for (int i = 0; i < (Sum(0.5) ? 8 : 16); ++i) sum += operand<Sum>(left, i, S::PADDING) * operand<Sum>(right, i, 0);
-  return sum;
-}
-
-template <class S> typename S::Sum product(const S& step, int batch, int m, int n, bool side) {
-  typename S::Sum sum = 0;
-  int main_chunks = step.chunks();
-  if constexpr (requires { S::MAIN_CHUNKS; }) main_chunks = S::MAIN_CHUNKS;
-  for (int chunk = side ? main_chunks : 0; chunk < (side ? step.chunks() : main_chunks); ++chunk)
-    if constexpr (requires { S::TAPS; }) {
-      for (int tap = 0; tap < S::TAPS; ++tap)
-        for (int lane = 0; lane < S::RIGHT_WIDTH / 16; ++lane) {
-          int shift = S::shift(tap) + (S::LEFT_WIDTH == 16) * lane * S::gap(tap) / 16;
-          if (S::M + shift > S::LEFT_ROWS || S::gap(tap) <= 0) __builtin_trap();
-          Piece left = step.left(batch, m + shift, chunk, S::LEFT_WIDTH == 16 ? 0 : lane);
-          sum += product<S>(left, step.right(batch, n, chunk, tap, lane));
-        }
-    } else {
-      for (int lane = 0; lane < 4; ++lane)
-        sum += product<S>(step.left(batch, m, chunk, lane), step.right(batch, n, chunk, 0, lane));
-    }
-  return sum;
-}
-
-template <class S> void run(const S& step) {
-  int tiles = step.tiles();
-  if constexpr (requires { S::SPLIT; }) tiles /= S::SPLIT;
-  for (int batch = 0; batch < tiles / step.row_tiles() / S::COLUMN_TILES; ++batch)
-    for (int m = 0; m < step.row_tiles() * S::M; ++m)
-      for (int run = 0; run < S::COLUMN_TILES * S::N / S::V; ++run) {
-        typename S::Sum sums[2 * S::V];
-        typename S::Columns columns;
-        typename S::Fetched fetched;
-        for (int e = 0; e < 2 * S::V; ++e) sums[e] = product(step, batch, m, run * S::V + e % S::V, e >= S::V);
-        step.columns(batch, run, columns);
-        step.fetch(batch, m, run, fetched);
-        step.finish(batch, m, run, sums, columns, fetched);
-      }
 }

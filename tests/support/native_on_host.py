@@ -1,6 +1,7 @@
-"""Runs the generated part of a CUDA C++ kernel on the host, under a plain main loop.
+"""Runs a CUDA C++ kernel on the host, which checks every address, mask and epilogue with no GPU.
 
-That checks every address, mask and epilogue with no GPU. The real main loops are checked by the GPU tests.
+The `mma.sync` kernel runs whole, on emulated warps. Hopper's main loops give way to a plain one, and are
+checked by the GPU tests.
 """
 
 import contextlib
@@ -16,34 +17,71 @@ from unittest import mock
 import pytest
 
 from tensorkiln.backends.cuda.compile import compiler
+from tensorkiln.backends.cuda.kernels.gemm import headers
 from tensorkiln.engine.cuda_plan import Kernel
 from tests.support import interpreter
 from tests.support.fake_driver import FakeDriver
 
-HEADER = Path(__file__).with_suffix(".h")
+FOLDER, HEADER = Path(__file__).parent, Path(__file__).with_suffix(".h")
 
 
 def as_text(texts, progress):
     texts = list(texts)
     native = {
-        text: Kernel(text.name, json.dumps([text.text, text.signature]).encode(), 32 * text.warps, 0)
+        text: Kernel(
+            text.name,
+            json.dumps([text.text, text.signature, 32 * text.warps, text.shared_bytes]).encode(),
+            32 * text.warps,
+            0,
+        )
         for text in texts
         if text.language == "c++"
     }
     return interpreter.as_text([text for text in texts if text not in native], progress) | native
 
 
+def main_loop(include):
+    if "mma_sync" not in include:
+        return (FOLDER / "plain_loop_on_host.h").read_text()
+    real = "".join(headers()[name].decode() for name in ("tiling.cuh", "mma_sync.cuh"))
+    real = re.sub(r"^#(include|pragma once).*", "", real, flags=re.MULTILINE)
+    return (
+        (FOLDER / "warps_on_host.h")
+        .read_text()
+        .replace("MAIN_LOOP\n", real.replace("void run(", "void run_thread("))
+    )
+
+
 def load_kernel(image, name):
-    text, signature = json.loads(bytes(image).rstrip(b"\0"))
+    text, signature, *block = json.loads(bytes(image).rstrip(b"\0"))
     if not text.startswith("#include"):
         return interpreter.load_kernel(image, name)
-    text = re.sub(r"asm volatile\(.*?\);\n", "", text.split("\n", 1)[1], flags=re.DOTALL)
+    include, problem = text.split("\n", 1)
+    text = main_loop(include) + re.sub(r"asm volatile\(.*?\);\n", "", problem, flags=re.DOTALL)
     with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-include", HEADER, "-xc++", "-"]
+        command = [
+            "g++",
+            "-std=c++20",
+            "-O1",
+            "-w",
+            "-shared",
+            "-fPIC",
+            "-fno-gnu-unique",
+            "-include",
+            HEADER,
+            "-xc++",
+            "-",
+        ]
         subprocess.run([*command, "-o", f"{folder}/kernel.so"], input=text.encode(), check=True)
-        function = getattr(ctypes.CDLL(f"{folder}/kernel.so"), name)
+        library = ctypes.CDLL(f"{folder}/kernel.so")
+    function = getattr(library, name)
     function.argtypes = [ctypes.c_void_p if "*" in kind else ctypes.c_int for kind in signature]
-    return [8 if "*" in kind else 4 for kind in signature], lambda blocks, args: function(*args)
+
+    def launch(blocks, args):
+        library.configure(blocks, *block)
+        function(*args)
+
+    return [8 if "*" in kind else 4 for kind in signature], launch
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ def build(
         keep_float: Layers that stay in FP32.
         device: Where to tune and run: "auto", "cpu", "simulator", "cuda" or "cuda:N".
         targets: GPU architectures to compile for, such as "sm_86". They need no GPU.
-        cuda_version: 12 for code that also loads on CUDA 12 drivers. By default, what this driver has, or 13.
+        cuda_version: 12 for code that also loads on CUDA 12 drivers. By default, target and driver decide.
         workspace: A ceiling on device memory, in bytes or as text such as "2GiB".
         strict: Refuse a layer that has no GPU kernel, instead of running it on the CPU.
         tune: Time the kernels' tactics on the GPU. Otherwise each takes its first.

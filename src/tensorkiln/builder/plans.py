@@ -104,9 +104,8 @@ def with_gpu_plans(
 
     store = TensorStore(data.tensors)
     options = dataclasses.replace(options, precision=data.precision, shapes=_ranges(data))
-    if gpu:
-        cuda_version = min(options.cuda_version or NEWEST_CUDA, gpu.cuda_version)
-        options = dataclasses.replace(options, cuda_version=cuda_version)
+    if gpu and gpu.cuda_version < NEWEST_CUDA:
+        options = dataclasses.replace(options, cuda_version=gpu.cuda_version)
     tuned = {target_of(gpu): gpu.index} if gpu and options.tune else {}
     plans = [
         backend.compile_plan(model, store, name, options, tune_on=tuned.get(name)) for name in options.targets

@@ -64,7 +64,7 @@ def compile_plan(
     model: ir.Model, store: TensorStore, target: str, options: BuildOptions, *, tune_on: int | None = None
 ) -> CudaPlan:
     """Leaves `model` unchanged. Tactics are timed on the GPU numbered `tune_on`, and else guessed."""
-    gpu = find_target(target, options.cuda_version)
+    gpu = find_target(target, options.cuda_version or nvrtc.default_cuda_version(target))
     plan = plan_precision(model, options.precision or "fp32")
     options.progress(f"Fusing layers: {target}", 0, None)
     lowered = _lower(model, plan, gpu, options, any_batch=False)

@@ -22,7 +22,7 @@ class Target:
     shared_bytes: int
     processors: int
     int8_macs: int
-    native: Literal["", "hopper", "turing"] = ""  # the GEMMs that it has in CUDA C++
+    native: Literal["", "hopper", "ampere", "turing"] = ""  # the GEMMs that it has in CUDA C++
     ptx: bool = False  # whether kernels stay PTX, for the driver to compile
     oldest_cuda: int = 12  # the first major version of CUDA that it is compiled with
     oldest_triton: tuple[int, int] = (3, 5)  # the first release whose ptxas has it
@@ -47,17 +47,17 @@ _TARGETS = {
         Target(70, 96 * _KIB, 80, 64),
         Target(72, 96 * _KIB, 8, 64),
         Target(75, 64 * _KIB, 40, 1024, "turing"),
-        Target(80, 163 * _KIB, 108, 2048),
-        Target(86, 99 * _KIB, 68, 1024),
-        Target(87, 163 * _KIB, 16, 2048),
-        Target(89, 99 * _KIB, 76, 1024),
+        Target(80, 163 * _KIB, 108, 2048, "ampere"),
+        Target(86, 99 * _KIB, 68, 1024, "ampere"),
+        Target(87, 163 * _KIB, 16, 2048, "ampere"),
+        Target(89, 99 * _KIB, 76, 1024, "ampere"),
         Target(90, 227 * _KIB, 132, 4096, "hopper"),
         Target(100, 227 * _KIB, 148, 8192),
         # On the next two, Triton multiplies INT8 with mma.sync.
         Target(103, 227 * _KIB, 148, 1024, oldest_cuda=13, oldest_triton=(3, 6)),
         Target(110, 227 * _KIB, 20, 1024, oldest_cuda=13, oldest_triton=(3, 7)),
-        Target(120, 99 * _KIB, 84, 1024),
-        Target(121, 99 * _KIB, 48, 1024, oldest_cuda=13, oldest_triton=(3, 6)),
+        Target(120, 99 * _KIB, 84, 1024, "ampere"),
+        Target(121, 99 * _KIB, 48, 1024, "ampere", oldest_cuda=13, oldest_triton=(3, 6)),
         Target(PTX_ARCH, 99 * _KIB, 84, 1024, ptx=True),  # no later GPU has less shared memory
     )
 }

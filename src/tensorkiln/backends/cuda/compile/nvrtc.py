@@ -14,6 +14,7 @@ from tensorkiln.backends.cuda.targets import Target
 
 _DISTRIBUTIONS = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
 _OLDEST = (12, 6)
+_FIRST_WITH_BLACKWELL = (12, 8)
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,23 @@ def find(cuda_version: int) -> Nvrtc | None:
     return next((library for library in installed() if library.version[0] <= cuda_version), None)
 
 
+def serves(target: Target) -> bool:
+    library = find(target.cuda_version)
+    return library is not None and (target.arch < 100 or library.version >= _FIRST_WITH_BLACKWELL)
+
+
+def default_cuda_version(name: str) -> int | None:
+    """Code for Ampere and Ada loads on older drivers too, if that costs no kernel. An Orin's always does."""
+    return 12 if name == "sm_87" or (name in ("sm_80", "sm_86", "sm_89") and find(12)) else None
+
+
 def missing_nvrtc(target: Target) -> str:
     """What the target loses for want of NVRTC, and the remedy. Empty if it loses nothing."""
-    if not target.native or find(target.cuda_version):
+    if not target.native or serves(target):
         return ""
     loss = "use no tensor cores" if target.native == "turing" else "are slower"
+    if find(target.cuda_version):
+        return f"NVRTC before 12.8 has no {target.name}, so the GEMMs {loss}. Upgrade nvidia-cuda-nvrtc-cu12."
     return (
         f"NVRTC for CUDA {target.cuda_version} is not installed, so the GEMMs for {target.name} {loss}. "
         f"Install tensorkiln with its `{'cuda12' if target.cuda_version == 12 else 'cuda'}` extra."

@@ -14,7 +14,10 @@ MOST_DEPTH_BYTES = 768  # two accumulators halve the tile, which only pays where
 
 
 def fuse_dual_gemms(program: Program, target: Target) -> None:
-    if target.native != "hopper":  # only its kernels have the registers for two accumulators
+    if target.native not in (
+        "hopper",
+        "ampere",
+    ):  # only their kernels have the registers for two accumulators
         return
     readers, writers = readers_and_writers(program.steps)
     for step in list(program.steps):

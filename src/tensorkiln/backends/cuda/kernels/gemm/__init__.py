@@ -1,4 +1,4 @@
-"""GEMM kernels: in Triton for every GPU, and in CUDA C++ for Hopper's full speed and Turing's tensor cores.
+"""GEMM kernels: in Triton for every GPU, and in CUDA C++ for the tensor cores' full speed.
 
 Each `.cuh` header holds a main loop. A generated `struct Problem` gives it the operands and the epilogue.
 """

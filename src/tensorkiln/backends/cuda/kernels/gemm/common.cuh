@@ -32,6 +32,13 @@ INLINE void wait_for_inputs() {
 #endif
 }
 
+// Lets the next kernel in the graph start.
+INLINE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 INLINE int quotient(int a, int b) { return uint32(a) / uint32(b); }
 INLINE int modulus(int a, int b) { return uint32(a) % uint32(b); }
 
@@ -185,11 +192,4 @@ template <int N> INLINE void put(int8* p, const float (&x)[N], bool wanted) {
         "cvt.pack.sat.s8.s32.b32 t, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, t; }"
         : "=r"(v.w[i / 4]) : "f"(x[i]), "f"(x[i + 1]), "f"(x[i + 2]), "f"(x[i + 3]));
   v.store(p, wanted);
-}
-
-// An accumulator fragment gives a thread the columns 8j + 2q and the next, for its q = lane % 4. Loading row `row` of the
-// right operand from this column instead leaves each thread with runs of V neighbouring columns.
-template <int V> INLINE constexpr int column_of(int row) {
-  int within = row % (4 * V);
-  return row - within + within % 8 / 2 * V + within / 8 * 2 + within % 2;
 }

@@ -1,6 +1,6 @@
 """Merges the tactics of the GEMM kernels that suit a target. A convolution is an implicit GEMM.
 
-Triton reaches the tensor cores from sm_80 on. CUDA C++ is faster on Hopper, and reaches Turing's.
+Triton reaches the tensor cores from sm_80 on. CUDA C++ is faster there, and also reaches Turing's.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.ir.index import extent_of
 from tensorkiln.backends.cuda.ir.steps import Gemm
-from tensorkiln.backends.cuda.kernels.gemm import sm75_mma, sm90_persistent, sm90_split_k, triton_gemm
+from tensorkiln.backends.cuda.kernels.gemm import mma_sync, sm90_persistent, sm90_split_k, triton_gemm
 from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
 from tensorkiln.backends.cuda.kernels.ranking import interleaved
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
-Tactic: TypeAlias = triton_gemm.Tactic | sm90_split_k.Tactic | sm90_persistent.Tactic | sm75_mma.Tactic
-_NATIVE = {"hopper": sm90_persistent, "turing": sm75_mma}
-_WRITERS = {module.Tactic: module for module in (triton_gemm, sm90_split_k, sm90_persistent, sm75_mma)}
+Tactic: TypeAlias = triton_gemm.Tactic | sm90_split_k.Tactic | sm90_persistent.Tactic | mma_sync.Tactic
+_NATIVE = {"hopper": sm90_persistent, "ampere": mma_sync, "turing": mma_sync}
+_WRITERS = {module.Tactic: module for module in (triton_gemm, sm90_split_k, sm90_persistent, mma_sync)}
 
 
 def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
@@ -31,6 +31,8 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
     if own and target.native == "turing":
         return own
     others = triton_gemm.tactics(step, target, dims)
+    if target.native == "ampere":
+        return interleaved(own[::2], own[1::2], others)
     split_k = sm90_split_k.tactics(step, target, dims) if own else []
     # On a small layer, the persistent kernel's one producer warpgroup starts too slowly, unless with a halo.
     small = step.size.evaluate(dims) < 4096 * target.processors
@@ -42,7 +44,7 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
 
 def _native(family: ModuleType, step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     fixed = all(extent_of(axes).number for axes in (step.columns, step.loop()))
-    if not fixed or step.main.left.dtype == DType.FLOAT32 or nvrtc.find(target.cuda_version) is None:
+    if not fixed or step.main.left.dtype == DType.FLOAT32 or not nvrtc.serves(target):
         return []
     found: list[Tactic] = family.tactics(step, target, dims)
     try:

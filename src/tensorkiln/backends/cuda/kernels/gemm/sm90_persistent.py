@@ -12,7 +12,8 @@ from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.index import extent_of
 from tensorkiln.backends.cuda.ir.steps import Gemm
 from tensorkiln.backends.cuda.ir.storage import round_up
-from tensorkiln.backends.cuda.kernels.gemm.wgmma import Problem, Tiled, Tiling, rings_of
+from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, rings_of
+from tensorkiln.backends.cuda.kernels.gemm.wgmma import Tiling, for_warpgroups, tilings
 from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.cuda_plan import Persistence
@@ -48,7 +49,7 @@ class Tactic(Tiling):
 def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     problem, costs = Problem(step, dims), {}
     can_stay = problem.has_weights and extent_of(step.batch) == 1
-    for tiling in problem.tilings(groups=(1, 2, 3), slabs=(1, 2, 4)):
+    for tiling in tilings(problem, groups=(1, 2, 3), slabs=(1, 2, 4)):
         # ptxas wants the accumulators of one `wgmma` to fit in an even share of the registers.
         too_many = len(step.products) * tiling.slabs * tiling.n > (128 if tiling.groups == 3 else 256)
         if too_many or (tiling.n == 256 and tiling.groups != 2):
@@ -104,11 +105,9 @@ def _cycles(tactic: Tactic, problem: Problem, target: Target) -> float:
 
 
 def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
-    tiled = Tiled(step, tactic)
+    tiled = for_warpgroups(step, tactic)
     epilogue, rings, column_tiles = tiled.epilogue, tiled.rings, tiled.column_tiles
-    # A block keeps the same columns when the blocks are a multiple of the column tiles. That may idle a few.
-    idle = target.processors * tactic.blocks % column_tiles / (target.processors * tactic.blocks)
-    same_columns = tactic.resident or (extent_of(step.batch) == 1 and idle < 0.02)
+    same_columns = tactic.resident or tiled.keeps_columns(target.processors * tactic.blocks)
     kept_bytes = (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16) // epilogue.width
     copying, multiplying = (_GATHERING_REGISTERS if tiled.gathers else _REGISTERS)[tactic.groups]
     fetched = epilogue.words(by_row=True) * tactic.slabs * tactic.n // (2 * epilogue.width)

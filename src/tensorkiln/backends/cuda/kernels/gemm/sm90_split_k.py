@@ -11,7 +11,8 @@ from tensorkiln.backends.cuda.codegen.cxx.operands import Halo, halo_of
 from tensorkiln.backends.cuda.codegen.cxx.unit import Unit
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.steps import Gemm
-from tensorkiln.backends.cuda.kernels.gemm.wgmma import Problem, Tiled, Tiling, rings_of
+from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, rings_of
+from tensorkiln.backends.cuda.kernels.gemm.wgmma import Tiling, for_warpgroups, tilings
 from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.targets import Target
 
@@ -58,7 +59,7 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
 
 def _shapes(problem: Problem, gemms: int) -> Iterator[Tactic]:
     splits = (1, 2, 3, 4, 8) if gemms == 1 else (1,)
-    for tiling, split in itertools.product(problem.tilings(groups=(1, 2), slabs=(1,)), splits):
+    for tiling, split in itertools.product(tilings(problem, groups=(1, 2), slabs=(1,)), splits):
         chunks, rest = divmod(problem.chunks(tiling), split)
         passes = math.ceil(rings_of(tiling, problem.halo).left_bytes / (2048 * tiling.groups))
         if not rest and chunks * passes <= _MOST_COPIES and gemms * tiling.n <= 128:
@@ -81,7 +82,7 @@ def _cycles(tactic: Tactic, problem: Problem, each: int, taken: float) -> float:
 
 
 def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
-    tiled = Tiled(step, tactic, tactic.split)
+    tiled = for_warpgroups(step, tactic, tactic.split)
     shared = tactic.shared_bytes(halo_of(step))
     constants = tiled.constants | {
         "SPLIT": tactic.split,

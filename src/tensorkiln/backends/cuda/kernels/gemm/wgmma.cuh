@@ -1,12 +1,10 @@
-// What the two main loops for sm_90a share: `cp.async` copies, mbarriers, and warpgroup MMAs (`wgmma`).
+// What the two main loops for sm_90a share: mbarriers, and warpgroup MMAs (`wgmma`).
 //
 // With a halo, the left operand is a run of pixels with their neighbours, and each tap of the window reads it
 // from another first row. That works because the hardware swizzles addresses, not offsets in a tile.
 #pragma once
-#include "common.cuh"
-
-// Programmatic dependent launch: lets the next kernel in the graph start.
-INLINE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+#include "cp_async.cuh"
+#include "tiling.cuh"
 
 INLINE void start_barrier(uint32 barrier, uint32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
@@ -26,24 +24,6 @@ INLINE void publish(uint32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
-// Padding is copied too: a plain store would need a fence, which waits for every read in flight.
-template <uint32 WORD> __device__ uint4 padding = {WORD, WORD, WORD, WORD};
-
-template <int PADDING> INLINE void pad(uint32 to) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" :: "r"(to), "l"(&padding<(PADDING & 255) * 0x01010101u>));
-}
-
-template <int PADDING> INLINE void copy(uint32 to, Piece from) {
-  if constexpr (PADDING == 0) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(to), "l"(from.address), "r"(from.inside ? 16 : 0));
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;"
-                 "@!p cp.async.ca.shared.global [%0], [%3], 16; }"
-                 :: "r"(to), "l"(from.address), "r"(int(from.inside)), "l"(&padding<(PADDING & 255) * 0x01010101u>));
-  }
-}
-
 // Rows of WIDTH bytes. The 128 threads of a warpgroup fill 2048 bytes in one pass.
 template <int WIDTH> struct Rows {
   static constexpr int LANES = WIDTH / 16, PER_PASS = 128 / LANES;
@@ -56,16 +36,6 @@ template <int WIDTH> struct Rows {
     return MODE << 62 | uint64(WIDTH / 2) << 32 | (sixteenths + (second / 16 << 16));
   }
 };
-
-struct Tile {
-  int batch, m, n;
-};
-
-template <class S> INLINE Tile tile_at(const S& step, int number) {
-  int row = quotient<S::COLUMN_TILES>(number), batch = S::BATCHED ? quotient(row, step.row_tiles()) : 0;
-  row -= batch * step.row_tiles();
-  return {batch, (step.backwards() ? step.row_tiles() - 1 - row : row) * S::M, modulus<S::COLUMN_TILES>(number) * S::N};
-}
 
 template <class S> using Sums = typename S::Sum[S::SLABS][S::N / 2];
 

@@ -1,27 +1,14 @@
-"""What both GEMMs for sm_90 share: tile and stage sizes, and the code generation for `wgmma.cuh`."""
+"""What both GEMMs for sm_90 share: the tiles of warpgroups, and the code generation for `wgmma.cuh`."""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.cuda.codegen.cxx.epilogue import Epilogue
-from tensorkiln.backends.cuda.codegen.cxx.expressions import Arguments, function
-from tensorkiln.backends.cuda.codegen.cxx.operands import Halo, halo_of, operand_functions, rows_of
-from tensorkiln.backends.cuda.ir.index import (
-    ceil_div,
-    count_calls,
-    expr,
-    extent_of,
-    power_of_two,
-    recombine,
-    total,
-)
-from tensorkiln.backends.cuda.ir.scalar import Scalar, loads, walk
+from tensorkiln.backends.cuda.ir.index import power_of_two
 from tensorkiln.backends.cuda.ir.steps import Gemm
-from tensorkiln.backends.cuda.ir.storage import round_up
+from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, Tiled
 from tensorkiln.engine.dtypes import DType
 
 
@@ -44,119 +31,18 @@ class Tiling:
         return self.m / 64 * depth / 32 * max(self.n / 2, 16 + self.n / 4)
 
 
-@dataclass(frozen=True)
-class Rings:
-    """The size of one ring buffer slot for each operand, and how many right slots go with one left slot."""
-
-    left_rows: int
-    left_bytes: int
-    right_bytes: int
-    taps: int
+def tilings(problem: Problem, groups: Sequence[int], slabs: Sequence[int]) -> Iterator[Tiling]:
+    widest = max(power_of_two(problem.columns), 8)
+    sizes = [n for n in (8, 16, 32, 64, 128, 256) if min(problem.columns, 16) <= n <= widest]
+    for group, slab, n, halo in itertools.product(groups, slabs, sizes, problem.depths):
+        yield from (Tiling(group, slab, n, width, halo) for width in problem.widths(halo))
 
 
-def rings_of(tiling: Tiling, halo: Halo | None) -> Rings:
-    taps, reach = (halo.taps, halo.reach) if halo is not None and tiling.halo else (1, 0)
-    rows = round_up(tiling.m + reach + (tiling.width == 16), 2048 // tiling.width)
-    taps = math.ceil(taps / 2) if tiling.width == 16 else taps
-    return Rings(rows, rows * tiling.width, round_up(tiling.n * max(tiling.width, 32), 1024), taps)
-
-
-class Problem:
-    """A GEMM at one set of sizes, as the cost models see it. A halo changes its K, and adds rows."""
-
-    def __init__(self, step: Gemm, dims: Mapping[str, int]) -> None:
-        self.halo, itemsize = halo_of(step), step.main.left.dtype.itemsize
-        self._batch, self.columns = extent_of(step.batch).evaluate(dims), extent_of(step.columns).usual
-        self._rows = [rows_of(step, halo).count.evaluate(dims) for halo in (None, self.halo)]
-        self.depths = {  # the bytes of K of each GEMM, by whether the tactic uses a halo
-            slides: [extent_of(each.depth[2 * slides :]).usual * itemsize for each in step.products]
-            for slides in (False, True)[: 1 + (self.halo is not None)]
-        }
-        self.has_window = extent_of(step.main.depth[:-1]).usual > 1
-        # Constant right operands can be read before the inputs are ready.
-        rights = loads(*(each.right for each in step.products))
-        self.has_weights = all(load.stored.role == "constant" for load in rights)
-        ops = [value.op for value in walk(*step.values) if value.op not in ("load", "literal")]
-        self.epilogue_instructions = sum(4 if op in ("sigmoid", "mish", "quick_tanh") else 1 for op in ops)
-
-    def tilings(self, groups: Sequence[int], slabs: Sequence[int]) -> Iterator[Tiling]:
-        widest = max(power_of_two(self.columns), 8)
-        sizes = [n for n in (8, 16, 32, 64, 128, 256) if min(self.columns, 16) <= n <= widest]
-        for group, slab, n, halo in itertools.product(groups, slabs, sizes, self.depths):
-            yield from (Tiling(group, slab, n, width, halo) for width in self._widths(halo))
-
-    def _widths(self, halo: bool) -> list[int]:
-        if (depth := min(self.depths[halo])) <= 64:
-            return [max(power_of_two(depth), 16 if halo else 32)]
-        return [128, 64, 32] if halo and depth % 64 == 32 else [128, 64]
-
-    def tiles(self, tiling: Tiling) -> int:
-        rows = self._rows[tiling.halo]
-        return self._batch * math.ceil(rows / tiling.m) * math.ceil(self.columns / tiling.n)
-
-    def chunks(self, tiling: Tiling) -> int:
-        return sum(math.ceil(depth / tiling.width) for depth in self.depths[tiling.halo])
-
-
-class Tiled:
-    """A step cut into tiles, each of which takes `split` blocks."""
-
-    def __init__(self, step: Gemm, tiling: Tiling, split: int = 1) -> None:
-        self.arguments, halo = Arguments(), halo_of(step) if tiling.halo else None
-        rows, self.rings = rows_of(step, halo), rings_of(tiling, halo)
-        self.epilogue = Epilogue.widest(step, rows, tiling.n)
-        chunks, operands = operand_functions(self.arguments, step, halo, tiling.width, tiling.n)
-        row_tiles = ceil_div(rows.count, tiling.m)
-        self.column_tiles = math.ceil(extent_of(step.columns).usual / tiling.n)
-        self.tiles = extent_of(step.batch) * row_tiles * self.column_tiles * split
-        self.gathers = not tiling.halo and any(_gathers(step, each.left) for each in step.products)
-        self.constants = {
-            "GROUPS": tiling.groups,
-            "SLABS": tiling.slabs,
-            "M": tiling.m,
-            "N": tiling.n,
-            "V": self.epilogue.width,
-            "TAPS": self.rings.taps,
-            "PRODUCTS": len(chunks),
-            "MAIN_CHUNKS": chunks[0].usual,
-            "BATCHED": extent_of(step.batch) != 1,
-            "COLUMN_TILES": self.column_tiles,
-            "PADDING": step.padding,
-            "LEFT_WIDTH": tiling.width,
-            "LEFT_ROWS": self.rings.left_rows,
-            "LEFT_BYTES": self.rings.left_bytes,
-            "RIGHT_WIDTH": max(tiling.width, 32),
-            "RIGHT_BYTES": self.rings.right_bytes,
-        }
-        backwards = expr(int(step.backwards))
-        self.members = [
-            operands,
-            self.epilogue.text(self.arguments, self.column_tiles * tiling.n),
-            *_window(halo, tiling.width),
-            _instruction(step.main.left.dtype, tiling.n),
-            *self.arguments.getters(tiles=self.tiles, row_tiles=row_tiles, chunks=total(chunks)),
-            function("bool backwards()", [f"return {self.arguments.integer(backwards, 'backwards')};"]),
-        ]
-
-
-def _gathers(step: Gemm, left: Scalar) -> bool:
-    load, places = loads(left)[0], rows_of(step, None).places
-    return (
-        left.op == "within" or count_calls(recombine(load.stored.offset(load.index).substitute(places))) > 0
-    )
-
-
-def _window(halo: Halo | None, width: int) -> list[str]:
-    """The first row of each tap. Rows of 16 bytes fill half a `wgmma`, so those taps go in pairs."""
-    first = f"tap / {halo.wide} * {halo.down} + tap % {halo.wide} * {halo.across}" if halo else "0"
-    shift, gap = "first(tap)", "16"
-    if halo is not None and width == 16:
-        shift, gap = (
-            "first(2 * tap)",
-            f"2 * tap + 1 < {halo.taps} ? 16 * (first(2 * tap + 1) - shift(tap)) : 16",
-        )
-    bodies = {"first": first, "shift": shift, "gap": gap}
-    return [f"  static INLINE int {name}(int tap) {{ return {body}; }}" for name, body in bodies.items()]
+def for_warpgroups(step: Gemm, tiling: Tiling, split: int = 1) -> Tiled:
+    tiled = Tiled(step, tiling, tiling.n, split)
+    tiled.constants |= {"GROUPS": tiling.groups, "SLABS": tiling.slabs}
+    tiled.members.append(_instruction(step.main.left.dtype, tiling.n))
+    return tiled
 
 
 def _instruction(dtype: DType, n: int) -> str:

@@ -1,0 +1,194 @@
+"""Multistage `mma.sync` GEMM for Turing, Ampere, Ada and sm_120: see `mma_sync.cuh`."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.codegen.cxx.unit import Unit
+from tensorkiln.backends.cuda.codegen.kernel import Candidate
+from tensorkiln.backends.cuda.ir.index import extent_of, power_of_two
+from tensorkiln.backends.cuda.ir.steps import Gemm
+from tensorkiln.backends.cuda.ir.storage import round_up
+from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, Rings, Tiled, rings_of
+from tensorkiln.backends.cuda.kernels.ranking import ranked
+from tensorkiln.backends.cuda.targets import Target
+from tensorkiln.engine.cuda_plan import Persistence
+
+# The tile of a block, that of each of its warps, and how many sets of warps split K.
+_SHAPES = (
+    *((m, n, 64, 64, 1) for m, n in ((256, 128), (128, 256), (128, 128), (256, 64), (512, 64))),
+    *((m, n, 32, 64, 1) for m, n in ((128, 128), (256, 64), (64, 256), (128, 64), (64, 128))),
+    *((4 * m, n, m, n, 1) for m in (32, 64) for n in (16, 32)),
+    (64, 64, 32, 32, 1),
+    (64, 32, 16, 32, 1),
+    (64, 64, 32, 32, 2),
+    (64, 32, 32, 32, 4),
+    (32, 32, 16, 32, 4),
+    (16, 32, 16, 32, 4),
+    (32, 16, 32, 16, 4),
+)
+_SYSTEM_BYTES = 1024  # of shared memory, which the driver takes for each block from sm_80 on
+_KEPT_BYTES = 8  # for the scale and bias of one column
+_MOST_STAGES = 5
+_MOST_TAPS = 16  # in one stage, whose MMAs are unrolled
+_OTHER_REGISTERS = 28  # of a thread, for addresses and counters
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """`blocks` share an SM. A stage has `taps` of a halo. With `resident`, a block keeps all its weights."""
+
+    m: int
+    n: int
+    warp_m: int
+    warp_n: int
+    slices: int
+    width: int
+    halo: bool
+    taps: int = 1
+    resident: bool = False
+    blocks: int = 1
+    stages: int = 2
+
+    @property
+    def warps(self) -> int:
+        return self.m // self.warp_m * self.n // self.warp_n * self.slices
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread may have."""
+        return min(2048 // (self.warps * self.blocks) // 8 * 8, 255)
+
+    @property
+    def inbox_bytes(self) -> int:
+        return (self.slices - 1) * self.m * self.n * 4
+
+    def slots(self, rings: Rings, chunks: int) -> tuple[int, int]:
+        """Of the left operand, which serves all the stages of its chunk, and of the right."""
+        left = 1 + math.ceil((self.stages - 1) * self.taps / rings.taps)
+        return left, chunks if self.resident else self.stages
+
+    def shared_bytes(self, rings: Rings, chunks: int) -> int:
+        left, right = self.slots(rings, chunks)
+        operands = left * rings.left_bytes + right * self.taps * rings.right_bytes
+        return operands + self.inbox_bytes + self.n * _KEPT_BYTES
+
+    def __str__(self) -> str:
+        tiles = f"{self.m}x{self.n}x{self.width} by {self.warp_m}x{self.warp_n}"
+        kinds = f" halo t{self.taps}" * self.halo + " resident" * self.resident
+        return f"mma {tiles} b{self.blocks} s{self.stages}{kinds}" + f" split k{self.slices}" * (
+            self.slices > 1
+        )
+
+
+def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
+    problem, costs = Problem(step, dims), {}
+    can_stay = problem.has_weights and extent_of(step.batch) == 1
+    for shape, blocks in itertools.product(_shapes(problem, len(step.products), can_stay), (1, 2, 3, 4)):
+        tactic = _with_stages(dataclasses.replace(shape, blocks=blocks), problem, target)
+        if tactic is None or _spare_registers(tactic, problem, len(step.products), target) < 0:
+            continue
+        too_wide = tactic.resident and problem.columns > tactic.n * target.processors
+        if not too_wide and (blocks == 1 or problem.tiles(tactic) > (blocks - 1) * target.processors):
+            costs[tactic] = _cycles(tactic, problem, target)
+    return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.warps, tactic.halo), 0.1)
+
+
+def _shapes(problem: Problem, gemms: int, can_stay: bool) -> Iterator[Tactic]:
+    for (m, n, warp_m, warp_n, slices), halo in itertools.product(_SHAPES, problem.depths):
+        if n > max(power_of_two(problem.columns), 16) or (slices > 1 and gemms > 1):
+            continue
+        widths = problem.widths(halo)
+        if slices > 1:
+            widths = [width for width in (32 * slices, 64 * slices) if width <= min(problem.depths[halo])]
+        elif halo and min(widths) == 64:
+            widths = [*widths, 32]
+        for width in widths:
+            shape = Tactic(m, n, warp_m, warp_n, slices, width, halo)
+            every = rings_of(shape, problem.halo).taps
+            line = problem.halo.wide if problem.halo else 1
+            for taps in sorted({1, line, every}):
+                if every % taps == 0 and taps <= _MOST_TAPS:
+                    yield dataclasses.replace(shape, taps=taps)
+            if can_stay and every <= _MOST_TAPS:
+                yield dataclasses.replace(shape, taps=every, resident=True)
+
+
+def _with_stages(tactic: Tactic, problem: Problem, target: Target) -> Tactic | None:
+    """As many stages as fit, and as a block can use."""
+    rings, chunks = rings_of(tactic, problem.halo), problem.chunks(tactic)
+    system = 0 if target.native == "turing" else _SYSTEM_BYTES
+    room = (target.shared_bytes + system) // tactic.blocks - system
+    tiles = max(math.ceil(problem.tiles(tactic) / (target.processors * tactic.blocks)), 1)
+    most = (
+        2 if target.native == "turing" else min(_MOST_STAGES, tiles * chunks * rings.taps // tactic.taps + 1)
+    )
+    deepest_first = (dataclasses.replace(tactic, stages=stages) for stages in range(most, 1, -1))
+    return next((each for each in deepest_first if each.shared_bytes(rings, chunks) <= room), None)
+
+
+def _spare_registers(tactic: Tactic, problem: Problem, gemms: int, target: Target) -> int:
+    sums = gemms * tactic.warp_m * tactic.warp_n // 32
+    fragments = (tactic.warp_m + tactic.warp_n) // 4
+    spare = tactic.registers - sums - fragments - _OTHER_REGISTERS
+    if target.native == "turing":  # a stage passes through registers
+        rings = rings_of(tactic, problem.halo)
+        spare -= (rings.left_bytes + tactic.taps * rings.right_bytes * (not tactic.resident)) // (
+            128 * tactic.warps
+        )
+    return spare
+
+
+def _cycles(tactic: Tactic, problem: Problem, target: Target) -> float:
+    """An SM's time. Blocks that share it hide each other's barriers and epilogues."""
+    rings, chunks = rings_of(tactic, problem.halo), problem.chunks(tactic)
+    stages, depth = chunks * rings.taps // tactic.taps, chunks * rings.taps * max(tactic.width, 32)
+    area, each = tactic.m * tactic.n, max(math.ceil(problem.tiles(tactic) / target.processors), 1)
+    left, right = chunks * rings.left_bytes, depth * tactic.n * (not tactic.resident)
+    fragments = area * depth * (1 / tactic.warp_m + 1 / tactic.warp_n)
+    mma = max(area * depth / min(target.int8_macs, 2560), (fragments + left + right) / 110)
+    addresses = (left * (5 if problem.has_window else 1) + right) / 400 + stages * tactic.warps * 6
+    epilogue = area * problem.epilogue_instructions / 100 + tactic.inbox_bytes / 32 + 100
+    together = min(tactic.blocks, each)
+    busy = mma + (addresses + epilogue + 60 * stages) / math.sqrt(together) * (
+        1.3 if tactic.warps * together < 8 else 1
+    )
+    copies = (left + right) / 32 * (1.15 if tactic.width < 64 else 1)
+    latency = stages * 700 / ((tactic.stages - 1) * together)
+    start = 1500 + depth * tactic.n * tactic.resident * together / 40
+    return each * (max(busy, copies, latency) + 0.2 * (busy + copies + latency)) + start
+
+
+def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
+    tiled, problem = Tiled(step, tactic, tactic.warp_n), Problem(step, {})
+    epilogue, chunks = tiled.epilogue, problem.chunks(tactic)
+    same_columns = tactic.resident or tiled.keeps_columns(target.processors * tactic.blocks)
+    columns = epilogue.words(by_row=False)
+    can_keep = epilogue.has_constant_columns and 0 < round_up(4 * columns, 16) <= _KEPT_BYTES * epilogue.width
+    fetched = epilogue.words(by_row=True) * tactic.warp_m * tactic.warp_n // (32 * epilogue.width)
+    left_slots, right_slots = tactic.slots(tiled.rings, chunks)
+    constants = tiled.constants | {
+        "TURING": target.native == "turing",
+        "WARP_M": tactic.warp_m,
+        "WARP_N": tactic.warp_n,
+        "SLICES": tactic.slices,
+        "STAGES": tactic.stages,
+        "STAGE_TAPS": tactic.taps,
+        "LEFT_SLOTS": left_slots,
+        "RIGHT_SLOTS": right_slots,
+        "INBOX_BYTES": tactic.inbox_bytes,
+        "RESIDENT": tactic.resident,
+        "AHEAD": 0 < fetched <= _spare_registers(tactic, problem, len(step.products), target),
+        "KEEPS_COLUMNS": same_columns and can_keep,
+    }
+    shared = tactic.shared_bytes(tiled.rings, chunks)
+    unit = Unit(
+        "mma_sync", step.main.left.dtype, constants, tiled.members, tactic.warps, tactic.blocks, shared
+    )
+    candidate = unit.candidate(tiled.arguments, tiled.tiles, str(tactic), target)
+    persistence = Persistence(tactic.blocks, tiled.column_tiles if same_columns else 1)
+    return dataclasses.replace(candidate, persistence=persistence)

@@ -1,0 +1,42 @@
+// Stands in for Hopper's main loops: it does on one thread what a whole grid does.
+template <class Sum> Sum operand(Piece piece, int i, int padding) {
+  if (!piece.inside) return padding;
+  require_aligned<16>(piece.address);
+  return Sum(0.5) ? Sum(((const float16*)piece.address)[i]) : Sum(((const int8*)piece.address)[i]);
+}
+
+template <class S> typename S::Sum product(Piece left, Piece right) {
+  typedef typename S::Sum Sum;
+  Sum sum = 0;
+  for (int i = 0; i < (Sum(0.5) ? 8 : 16); ++i) sum += operand<Sum>(left, i, S::PADDING) * operand<Sum>(right, i, 0);
+  return sum;
+}
+
+template <class S> typename S::Sum product(const S& step, int batch, int m, int n, bool side) {
+  typename S::Sum sum = 0;
+  for (int chunk = side ? S::MAIN_CHUNKS : 0; chunk < (side ? step.chunks() : S::MAIN_CHUNKS); ++chunk)
+    for (int tap = 0; tap < S::TAPS; ++tap)
+      for (int lane = 0; lane < S::RIGHT_WIDTH / 16; ++lane) {
+        int shift = S::shift(tap) + (S::LEFT_WIDTH == 16) * lane * S::gap(tap) / 16;
+        if (S::M + shift > S::LEFT_ROWS || S::gap(tap) <= 0) __builtin_trap();
+        Piece left = step.left(batch, m + shift, chunk, S::LEFT_WIDTH == 16 ? 0 : lane);
+        sum += product<S>(left, step.right(batch, n, chunk, tap, lane));
+      }
+  return sum;
+}
+
+template <class S> void run(const S& step) {
+  int tiles = step.tiles();
+  if constexpr (requires { S::SPLIT; }) tiles /= S::SPLIT;
+  for (int batch = 0; batch < tiles / step.row_tiles() / S::COLUMN_TILES; ++batch)
+    for (int m = 0; m < step.row_tiles() * S::M; ++m)
+      for (int run = 0; run < S::COLUMN_TILES * S::N / S::V; ++run) {
+        typename S::Sum sums[2 * S::V];
+        typename S::Columns columns;
+        typename S::Fetched fetched;
+        for (int e = 0; e < 2 * S::V; ++e) sums[e] = product(step, batch, m, run * S::V + e % S::V, e >= S::V);
+        step.columns(batch, run, columns);
+        step.fetch(batch, m, run, fetched);
+        step.finish(batch, m, run, sums, columns, fetched);
+      }
+}
