@@ -57,8 +57,8 @@ def only(family, wanted=lambda tactic: True, layers=None):
     changes = {
         "split-k": {},
         "persistent": {"processors": 3},
-        "ampere": {"native": "ampere", "shared_bytes": 99 * 1024, "processors": 1},
-        "turing": {"native": "turing", "shared_bytes": 64 * 1024, "processors": 1},
+        "ampere": {"native": "ampere", "shared_bytes": 99 * 1024, "processors": 3},
+        "turing": {"native": "turing", "shared_bytes": 64 * 1024, "processors": 3},
     }
     target = dataclasses.replace(targets.find_target("sm_90"), **changes[family])
     offered, seen = dispatch.tactics, set()

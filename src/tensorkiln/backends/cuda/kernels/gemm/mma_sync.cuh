@@ -28,10 +28,11 @@ template <int ROWS, int WIDTH, int PADDING, int THREADS, bool TURING> struct Cop
         act(i, rows + place<WIDTH>(first, lane) + i * THREADS * 16, first, lane);
   }
 
-  template <class F> INLINE void start(uint32 rows, F source) {
+  template <class F> INLINE void start(uint32 rows, bool wanted, F source) {
     each_pass(rows, [&](int i, uint32 to, int first, int lane) {
       constexpr uint32 FILL = (PADDING & 255) * 0x01010101u;
       Piece from = source(first, i * PER_PASS, lane);
+      from.inside &= wanted;
       if constexpr (TURING) held[i] = from.inside ? *(const uint4*)from.address : make_uint4(FILL, FILL, FILL, FILL);
       else copy<PADDING>(to, from);
     });
@@ -60,6 +61,21 @@ template <class S> struct Block {
     uint32 left[S::WARP_M / 16][4], right[S::WARP_N / 16][4];
   };
 
+  // A place in the block's sequence of stages.
+  struct Cursor {
+    int number = blockIdx.x, chunk = 0, phase = 0, left = 0, right = 0;
+
+    // Returns whether the tile has ended.
+    INLINE bool advance(int chunks) {
+      right = following<S::RIGHT_SLOTS>(right);
+      if ((phase = following<PHASES>(phase))) return false;
+      left = following<S::LEFT_SLOTS>(left);
+      if (++chunk < chunks) return false;
+      chunk = 0;
+      return true;
+    }
+  };
+
   // Scales and biases, as the vectors in which they wait in shared memory.
   union Kept {
     typename S::Columns columns;
@@ -74,14 +90,20 @@ template <class S> struct Block {
   Sums sums[S::PRODUCTS];
   typename S::Fetched fetched[RUNS][ROWS];
 
-  INLINE void copy_left(LeftCopy& copy, uint32 to, Tile tile, int chunk) const {
+  INLINE uint32 left_slot(Cursor at) const { return lefts + at.left * S::LEFT_BYTES; }
+  INLINE uint32 right_slot(Cursor at) const { return rights + at.right * STAGE_BYTES; }
+
+  // Past the block's last tile nothing is `wanted`. A mask, unlike a branch, lets copies mingle with MMAs.
+  INLINE void copy_left(LeftCopy& copy, uint32 to, Tile tile, int chunk, bool wanted) const {
     // A halo is copied seldom, so its addresses are not worth the registers that hoisting them would take.
     if constexpr (S::TAPS > 1) asm volatile("" : "+r"(tile.m));
-    copy.start(to, [&](int first, int row, int lane) { return step.left(tile.batch, tile.m + first + row, chunk, lane); });
+    copy.start(to, wanted, [&](int first, int row, int lane) {
+      return step.left(tile.batch, tile.m + first + row, chunk, lane);
+    });
   }
 
-  INLINE void copy_right(RightCopy& copy, uint32 to, Tile tile, int chunk, int tap) const {
-    copy.start(to, [&](int first, int row, int lane) {
+  INLINE void copy_right(RightCopy& copy, uint32 to, Tile tile, int chunk, int tap, bool wanted) const {
+    copy.start(to, wanted, [&](int first, int row, int lane) {
       return step.right(tile.batch, tile.n + column_of<S::V>(first) + column_of<S::V>(row), chunk, tap, lane);
     });
   }
@@ -96,13 +118,19 @@ template <class S> struct Block {
     UNROLL for (int j = 0; j < S::WARP_N / 16; ++j) load_matrices(to.right[j], right + j * 16 * S::RIGHT_WIDTH);
   }
 
-  // `now` has the stage's first fragments. Those of each further step load during the step before.
+  // The fragments of each step load during the step before, and `start_copies` runs among the MMAs.
   // A `fresh` stage overwrites the accumulators, so they never need clearing.
-  INLINE void multiply_stage(Sums& to, Fragments now, uint32 left, uint32 right, int tap, bool fresh) const {
-    auto one_step = [&](int next, bool overwrite) {
-      Fragments coming = now;
-      if (next < S::STAGE_TAPS * STEPS)
-        load(coming, left, right + next / STEPS * S::RIGHT_BYTES, tap + next / STEPS, next % STEPS);
+  template <class F> INLINE void multiply_stage(Sums& to, Cursor at, bool fresh, F start_copies) const {
+    uint32 left = left_slot(at), right = right_slot(at);
+    Fragments now, coming;
+    auto load_step = [&](Fragments& each, int i) {
+      if (i < S::STAGE_TAPS * STEPS)
+        load(each, left, right + i / STEPS * S::RIGHT_BYTES, at.phase * S::STAGE_TAPS + i / STEPS, i % STEPS);
+    };
+    auto one_step = [&](int number, bool overwrite) {
+      coming = now;
+      load_step(coming, number + 1);
+      if (number == 1 && S::LATE_COPIES) start_copies();
       UNROLL for (int i = 0; i < S::WARP_M / 16; ++i)
         UNROLL for (int j = 0; j < S::WARP_N / 8; ++j) {
           UNROLL for (int e = 0; e < 4 * overwrite; ++e) to[i][j][e] = 0;
@@ -110,9 +138,11 @@ template <class S> struct Block {
         }
       now = coming;
     };
-    if (fresh) one_step(1, true);
-    else one_step(1, false);
-    UNROLL for (int next = 2; next <= S::STAGE_TAPS * STEPS; ++next) one_step(next, false);
+    load_step(now, 0);
+    if (!S::LATE_COPIES) start_copies();
+    if (fresh) one_step(0, true);
+    else one_step(0, false);
+    UNROLL for (int i = 1; i < S::STAGE_TAPS * STEPS; ++i) one_step(i, false);
   }
 
   INLINE int row(Tile tile, int i) const { return tile.m + top + lane / 4 + i * 8; }
@@ -170,7 +200,7 @@ template <class S> struct Block {
 #pragma unroll 1
       for (int slot = 0; slot < S::RIGHT_SLOTS * S::TAPS; ++slot) {
         RightCopy copy;
-        copy_right(copy, rights + slot * S::RIGHT_BYTES, tile, slot / S::TAPS, slot % S::TAPS);
+        copy_right(copy, rights + slot * S::RIGHT_BYTES, tile, slot / S::TAPS, slot % S::TAPS, true);
         copy.finish(rights + slot * S::RIGHT_BYTES);
       }
     }
@@ -186,55 +216,29 @@ template <class S> struct Block {
     }
   }
 
-  // A place in the block's sequence of stages.
-  struct Cursor {
-    int number = blockIdx.x, chunk = 0, phase = 0, left = 0, right = 0;
-
-    // Returns whether the tile has ended.
-    INLINE bool advance(int chunks) {
-      right = following<S::RIGHT_SLOTS>(right);
-      if ((phase = following<PHASES>(phase))) return false;
-      left = following<S::LEFT_SLOTS>(left);
-      if (++chunk < chunks) return false;
-      chunk = 0;
-      return true;
-    }
-  };
-
   // The loops follow the copies, so that their addresses are computed once for a tile. The MMAs trail behind.
   INLINE void compute() {
     Cursor in, out;
     for (int lead = S::STAGES - 1;; in.number += gridDim.x) {
       Tile tile = tile_at(step, in.number);
-      bool copies = in.number < step.tiles();
+      bool wanted = in.number < step.tiles();
 #pragma unroll 1
       do {
         if constexpr (!S::TURING) wait_for_copies<S::STAGES - 2>();
         __syncthreads();
-        uint32 left = lefts + out.left * S::LEFT_BYTES, right = rights + out.right * STAGE_BYTES;
-        uint32 to_left = lefts + in.left * S::LEFT_BYTES, to_right = rights + in.right * STAGE_BYTES;
-        Fragments first;
-        if (!lead) load(first, left, right, out.phase * S::STAGE_TAPS, 0);
-
         LeftCopy left_copy;
         RightCopy right_copies[S::STAGE_TAPS];
-        if (copies && in.phase == 0) copy_left(left_copy, to_left, tile, in.chunk);
-        if (copies && !S::RESIDENT) {
-          UNROLL for (int i = 0; i < S::STAGE_TAPS; ++i)
-            copy_right(right_copies[i], to_right + i * S::RIGHT_BYTES, tile, in.chunk, in.phase * S::STAGE_TAPS + i);
-        }
-        if constexpr (!S::TURING) commit_copies();
-
-        if (!lead) {
-          if (S::PRODUCTS == 1 || out.chunk < S::MAIN_CHUNKS)
-            multiply_stage(sums[0], first, left, right, out.phase * S::STAGE_TAPS, out.chunk + out.phase == 0);
-          else
-            multiply_stage(sums[S::PRODUCTS - 1], first, left, right, 0, out.chunk == S::MAIN_CHUNKS);
-        }
-        if (copies && in.phase == 0) left_copy.finish(to_left);
-        if (copies && !S::RESIDENT) {
-          UNROLL for (int i = 0; i < S::STAGE_TAPS; ++i) right_copies[i].finish(to_right + i * S::RIGHT_BYTES);
-        }
+        auto start_copies = [&] {
+          if (in.phase == 0) copy_left(left_copy, left_slot(in), tile, in.chunk, wanted);
+          UNROLL for (int i = 0; i < S::STAGE_TAPS * !S::RESIDENT; ++i)
+            copy_right(right_copies[i], right_slot(in) + i * S::RIGHT_BYTES, tile, in.chunk, in.phase * S::STAGE_TAPS + i, wanted);
+          if constexpr (!S::TURING) commit_copies();
+        };
+        if (lead) start_copies();
+        else if (S::PRODUCTS == 1 || out.chunk < S::MAIN_CHUNKS) multiply_stage(sums[0], out, out.chunk + out.phase == 0, start_copies);
+        else multiply_stage(sums[S::PRODUCTS - 1], out, out.chunk == S::MAIN_CHUNKS, start_copies);
+        if (in.phase == 0) left_copy.finish(left_slot(in));
+        UNROLL for (int i = 0; i < S::STAGE_TAPS * !S::RESIDENT; ++i) right_copies[i].finish(right_slot(in) + i * S::RIGHT_BYTES);
 
         if (lead) {
           --lead;
@@ -253,4 +257,5 @@ template <class S> INLINE void run(const S& step) {
   Block<S> block{step, memory};
   block.start();
   block.compute();
+  if constexpr (!S::TURING) wait_for_copies<0>();
 }

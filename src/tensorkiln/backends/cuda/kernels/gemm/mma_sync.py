@@ -171,6 +171,7 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
     can_keep = epilogue.has_constant_columns and 0 < round_up(4 * columns, 16) <= _KEPT_BYTES * epilogue.width
     fetched = epilogue.words(by_row=True) * tactic.warp_m * tactic.warp_n // (32 * epilogue.width)
     left_slots, right_slots = tactic.slots(tiled.rings, chunks)
+    steps = tactic.taps * max(tactic.width, 32) // (32 * tactic.slices)  # of MMAs, in a stage
     constants = tiled.constants | {
         "TURING": target.native == "turing",
         "WARP_M": tactic.warp_m,
@@ -178,6 +179,7 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
         "SLICES": tactic.slices,
         "STAGES": tactic.stages,
         "STAGE_TAPS": tactic.taps,
+        "LATE_COPIES": target.native != "turing" and steps >= (2 if tactic.stages > 2 else 4),
         "LEFT_SLOTS": left_slots,
         "RIGHT_SLOTS": right_slots,
         "INBOX_BYTES": tactic.inbox_bytes,
