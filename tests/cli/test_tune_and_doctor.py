@@ -86,7 +86,8 @@ def test_tune_refuses(line, message):
 @pytest.mark.parametrize(
     ("card", "driver", "remedy"),
     [
-        ("sm_86", 12020, None),
+        ("sm_86", 13000, None),
+        ("sm_86", 12020, "are slower. Install tensorkiln with its `cuda12` extra"),
         ("sm_75", 13000, None),
         ("sm_75", 12020, "use no tensor cores. Install tensorkiln with its `cuda12` extra"),
         ("sm_70", 13000, "Keep the driver at release 580 or earlier"),
