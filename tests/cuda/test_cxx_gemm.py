@@ -285,6 +285,7 @@ def test_a_batch_that_depends_on_the_data(where, kind):
 )
 def test_a_projection_shortcut_shares_the_kernel_that_adds_it(where, precision, family, wanted):
     random = np.random.default_rng(0)
+    wide, narrow = (80, 48) if family == "ampere" else (144, 80)
 
     def block(b, x):
         def conv(x, outputs, channels, stride):
@@ -295,10 +296,10 @@ def test_a_projection_shortcut_shares_the_kernel_that_adds_it(where, precision, 
             return requantized(b, x, 0.5, zero) if precision == "int8" else x
 
         x = stored(x, 4)
-        main = conv(stored(b("Relu", conv(x, 80, 144, 2)), -128), 136, 80, 1)
-        return b("Relu", b("Add", main, stored(conv(x, 136, 144, 2), 3)))
+        main = conv(stored(b("Relu", conv(x, narrow, wide, 2)), -128), 136, narrow, 1)
+        return b("Relu", b("Add", main, stored(conv(x, 136, wide, 2), 3)))
 
-    x = random.integers(-1, 2, (3, 144, 27, 25)).astype(np.float32)
+    x = random.integers(-1, 2, (3, wide, 27, 25)).astype(np.float32)
     with only(family, lambda t: eval(wanted), ["/Add"]):
         found = agrees(block, x, precision=precision, exactly=True)
     assert (len(found), found[-1].launches[0].tactic.split()[0]) == (3, prefix(family))

@@ -30,6 +30,8 @@ extern "C" void configure(int blocks, int threads, int shared) {
 }
 
 inline void start_next_kernel() {}
+inline int opaque(int x) { return x; }
+inline void prefetch_to_l2(const void* p) { *(const volatile char*)p; }
 inline void wait_for_inputs() {}
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }

@@ -10,14 +10,13 @@ from tensorkiln.backends.cuda.ir.steps import Gemm, Program, readers_and_writers
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
-MOST_DEPTH_BYTES = 768  # two accumulators halve the tile, which only pays where memory is the limit
+# Only the C++ kernels have the registers for two accumulators. Those halve the tile, which pays only where
+# memory is the limit, and on Ampere only while the weights fit in shared memory.
+MOST_DEPTH_BYTES = {"hopper": 768, "ampere": 256}
 
 
 def fuse_dual_gemms(program: Program, target: Target) -> None:
-    if target.native not in (
-        "hopper",
-        "ampere",
-    ):  # only their kernels have the registers for two accumulators
+    if target.native not in MOST_DEPTH_BYTES:
         return
     readers, writers = readers_and_writers(program.steps)
     for step in list(program.steps):
@@ -25,12 +24,12 @@ def fuse_dual_gemms(program: Program, target: Target) -> None:
             if stored.role != "scratch" or not len(readers[stored]) == len(writers[stored]) == 1:
                 continue
             (other,) = writers[stored]
-            if isinstance(step, Gemm) and isinstance(other, Gemm) and _can_join(step, other):
+            if isinstance(step, Gemm) and isinstance(other, Gemm) and _can_join(step, other, target):
                 _join(step, other)
                 program.steps.remove(other)
 
 
-def _can_join(step: Gemm, other: Gemm) -> bool:
+def _can_join(step: Gemm, other: Gemm, target: Target) -> bool:
     store, dtype = other.stores[0], step.main.left.dtype
     alike = (step.axes, step.rows, step.columns) == (other.axes, other.rows, other.columns)
     if not alike or dtype != other.main.left.dtype or dtype == DType.FLOAT32:
@@ -41,7 +40,7 @@ def _can_join(step: Gemm, other: Gemm) -> bool:
     links = {load for load in step.loads() if load.stored is store.target}
     in_values = set(loads(*step.values)) - set(loads(*step.operands()))
     aligned = all(link.index == store.index for link in links) and links <= in_values
-    return aligned and depth * dtype.itemsize <= MOST_DEPTH_BYTES
+    return aligned and depth * dtype.itemsize <= MOST_DEPTH_BYTES[target.native]
 
 
 def _join(step: Gemm, other: Gemm) -> None:

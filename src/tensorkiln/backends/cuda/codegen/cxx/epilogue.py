@@ -90,6 +90,7 @@ class Epilogue:
         members = [
             *self._reader(arguments, [], " & ".join(ends) or "true", by_row=False),
             *self._reader(arguments, row, wanted, by_row=True),
+            self._prefetcher(arguments, row, wanted),
             function(f"void finish(int batch, int m, int run, {sums})", finish),
         ]
         return "\n".join(members)
@@ -105,6 +106,14 @@ class Epilogue:
                 lines.append(f"if ({body.test(held.access.limits)} & {wanted}) to.{held.name}.{read};")
         struct = f"  struct {kind} {{ {' '.join(members)} }};"
         return [struct, function(f"void {header}, int run, {kind}& to)", lines)]
+
+    def _prefetcher(self, arguments: Arguments, start: list[str], wanted: str) -> str:
+        body, lines = Body(arguments, {}), list(start)
+        for load, held in self._held.items():
+            if held.by_row:
+                address = body.address(load.stored, held.access.offset)
+                lines.append(f"if ({body.test(held.access.limits)} & {wanted}) prefetch_to_l2({address});")
+        return function("void prefetch(int batch, int m, int run)", lines)
 
     def _provided(self, value: Scalar) -> str | None:
         if value.op in ("result", "side"):

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tensorkiln.backends.cuda.codegen.cxx.expressions import Arguments, function
-from tensorkiln.backends.cuda.codegen.cxx.vectors import piece
+from tensorkiln.backends.cuda.codegen.cxx.vectors import Piece, piece
 from tensorkiln.backends.cuda.ir.index import (
     Expr,
     Index,
@@ -91,29 +90,17 @@ def batch_places(step: Gemm) -> dict[Var, Expr]:
     return delinearize(step.batch, expr(Var("batch", extent_of(step.batch))))
 
 
-def operand_functions(
-    arguments: Arguments, step: Gemm, halo: Halo | None, width: int, tile_n: int
-) -> tuple[list[Expr], str]:
-    """How many chunks of `width` bytes of K each GEMM has, and the functions `left` and `right`.
+@dataclass(frozen=True)
+class Operands:
+    """Where a product's pieces are, by `batch`, the row `m` or the column `n`, `chunk`, `tap` and `lane`."""
 
-    The chunks of a side GEMM are numbered on from those of the main one.
-    """
-    counts, lefts, rights = zip(
-        *(_operands(arguments, step, each, halo, width, tile_n) for each in step.products), strict=True
-    )
-
-    def either(statements: tuple[str, ...]) -> list[str]:
-        *first, last = statements
-        return [*(f"if (chunk < {counts[0]}) {each} else chunk -= {counts[0]};" for each in first), last]
-
-    left = function("Piece left(int batch, int m, int chunk, int lane)", either(lefts))
-    right = function("Piece right(int batch, int n, int chunk, int tap, int lane)", either(rights))
-    return list(counts), f"{left}\n{right}"
+    chunks: Expr
+    left: Piece
+    right: Piece
 
 
-def _operands(
-    arguments: Arguments, step: Gemm, own: DotProduct, halo: Halo | None, width: int, tile_n: int
-) -> tuple[Expr, str, str]:
+def operands_of(step: Gemm, own: DotProduct, halo: Halo | None, width: int, tile_n: int) -> Operands:
+    """K is cut into chunks of `width` bytes."""
     element, count = Var("e", expr(lanes(own.left.dtype))), width // 16
     depth = own.depth if halo is None else own.depth[2:]
     chunks = ceil_div(extent_of(depth), count * element.extent)
@@ -126,16 +113,14 @@ def _operands(
     right_ends = [*ends, extent_of(step.columns) - 1 - n]
     if halo is None:
         ends.append(extent_of(step.rows) - 1 - _ROW)
-        left = piece(arguments, own.left, {**places, **delinearize(step.rows, _ROW)}, ends, element)
+        left = piece(own.left, {**places, **delinearize(step.rows, _ROW)}, ends, element)
     else:
         assert step.sliding is not None
         image, *pixel = rows_of(step, halo).names.values()
         source = {**places, step.rows[0]: image, **dict(zip(step.sliding.pixel, pixel, strict=True))}
-        left = piece(
-            arguments, step.sliding.source, source, [*ends, step.rows[0].extent - 1 - image], element
-        )
+        left = piece(step.sliding.source, source, [*ends, step.rows[0].extent - 1 - image], element)
         pair = expr(Var("tap", expr(math.ceil(halo.taps / 2))))
         tap = expr(Var("tap", expr(halo.taps))) if count > 1 else pair * 2 + lane
         right_places |= delinearize(own.depth[:2], tap)
         right_ends.append(halo.taps - 1 - tap)
-    return chunks, left, piece(arguments, own.right, right_places, right_ends, element)
+    return Operands(chunks, left, piece(own.right, right_places, right_ends, element))

@@ -19,6 +19,13 @@ class Access:
     limits: Index
 
 
+@dataclass(frozen=True)
+class Piece(Access):
+    """Sixteen bytes of a GEMM's operand."""
+
+    stored: Stored
+
+
 def as_vector(
     body: Body, stored: Stored, index: Index, limits: Iterable[Expr], element: Var
 ) -> Access | None:
@@ -39,16 +46,13 @@ def as_vector(
     return None if lookups_in([offset, *shared]) else Access(offset, tuple(shared))
 
 
-def piece(
-    arguments: Arguments, operand: Scalar, places: Mapping[Var, Expr], limits: Iterable[Expr], element: Var
-) -> str:
-    """The statement that returns the `Piece` of an operand at `places`."""
+def piece(operand: Scalar, places: Mapping[Var, Expr], limits: Iterable[Expr], element: Var) -> Piece:
     if operand.op == "within" and operand.args[1].number == 0:
         operand, limits = operand.args[0], (*limits, *operand.index)
     if operand.op != "load":
         raise InexpressibleError("an operand is computed")
-    body, stored = Body(arguments, places), operand.stored
+    body, stored = Body(Arguments(), places), operand.stored
     limits = (*limits, *unproved(inside(operand.index, stored.room)))
     if (access := as_vector(body, stored, operand.index, limits, element)) is None:
         raise InexpressibleError("an operand is not in whole vectors")
-    return f"return {{{body.address(stored, access.offset)}, bool({body.test(access.limits)})}};"
+    return Piece(access.offset, access.limits, stored)

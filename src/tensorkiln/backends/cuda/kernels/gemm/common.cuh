@@ -39,6 +39,14 @@ INLINE void start_next_kernel() {
 #endif
 }
 
+// Hides how a value was computed, so that the compiler keeps it, and does not compute it again inside a loop.
+INLINE int opaque(int x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
+INLINE void prefetch_to_l2(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
+
 INLINE int quotient(int a, int b) { return uint32(a) / uint32(b); }
 INLINE int modulus(int a, int b) { return uint32(a) % uint32(b); }
 

@@ -16,30 +16,60 @@ template <int WIDTH> INLINE uint32 place(uint32 row, uint32 lane) {
   return row * WIDTH + (lane ^ (LANES < 8 ? row * LANES / 8 % LANES : row % 8)) * 16;
 }
 
-// A block's copy of ROWS rows into shared memory. `source(first, row, lane)` gives the piece of row `first + row`.
-template <int ROWS, int WIDTH, int PADDING, int THREADS, bool TURING> struct Copy {
+// A thread's part in copying one operand into shared memory: one lane of a row, in each of several passes.
+template <class S, bool LEFT, int THREADS> struct Copier {
+  static constexpr int ROWS = LEFT ? S::LEFT_ROWS : S::N, WIDTH = LEFT ? S::LEFT_WIDTH : S::RIGHT_WIDTH;
+  static constexpr int PADDING = LEFT ? S::PADDING : 0, PITCH = LEFT ? S::LEFT_PITCH : S::RIGHT_PITCH;
   static constexpr int LANES = WIDTH / 16, PER_PASS = THREADS / LANES, PASSES = (ROWS + PER_PASS - 1) / PER_PASS;
-  uint4 held[PASSES];
+  static_assert(PASSES * S::PRODUCTS <= 32);
+  typedef uint4 Held[PASSES];  // on Turing, between `start` and `finish`
 
-  template <class F> static INLINE void each_pass(uint32 rows, F act) {
-    int first = threadIdx.x / LANES, lane = threadIdx.x % LANES;
+  static INLINE int first() { return threadIdx.x / LANES; }
+  static INLINE int ordered(int row) { return LEFT ? row : column_of<S::V>(row); }
+  static INLINE bool takes(int pass) { return (pass + 1) * PER_PASS <= ROWS || first() + pass * PER_PASS < ROWS; }
+
+  static INLINE auto row_of(const S& step, Tile tile, int row) {
+    if constexpr (LEFT) return step.left_row(tile.batch, tile.m + row, threadIdx.x % LANES);
+    else return step.right_row(tile.batch, tile.n + row, threadIdx.x % LANES);
+  }
+
+  const S& step;
+  uint32 own = opaque(place<WIDTH>(first(), threadIdx.x % LANES));
+  decltype(row_of(*(const S*)0, {}, 0)) rows[PASSES];
+  uint32 inside;  // the rows' bits, packed to spare registers
+
+  INLINE void move_to(Tile tile) {
+    inside = 0;
+    UNROLL for (int i = 0; i < PASSES; ++i) {
+      rows[i] = row_of(step, tile, ordered(first()) + ordered(i * PER_PASS));
+      inside |= rows[i].inside << i * S::PRODUCTS;
+    }
+    if constexpr (LEFT) inside = opaque(inside);
+  }
+
+  INLINE Piece piece(int pass, int chunk, int tap) const {
+    auto row = rows[pass];
+    row.inside = inside >> pass * S::PRODUCTS;
+    if constexpr (LEFT) return step.left(row, chunk, tap);
+    else return step.right(row, chunk, tap);
+  }
+
+  // Evenly spaced rows share one address register.
+  INLINE void start(Held& held, uint32 slot, int chunk, int tap) const {
+    constexpr uint32 FILL = (PADDING & 255) * 0x01010101u;
+    UNROLL for (int i = 0; i < PASSES; ++i) {
+      Piece from = piece(i, chunk, tap);
+      if (PITCH) from.address = (const char*)piece(0, chunk, tap).address + int64(PITCH) * ordered(i * PER_PASS);
+      if constexpr (S::TURING)
+        held[i] = from.inside && takes(i) ? *(const uint4*)from.address : make_uint4(FILL, FILL, FILL, FILL);
+      else if (takes(i))
+        copy<PADDING>(slot + own + i * THREADS * 16, from);
+    }
+  }
+
+  INLINE void finish(const Held& held, uint32 slot) const {
     UNROLL for (int i = 0; i < PASSES; ++i)
-      if ((i + 1) * PER_PASS <= ROWS || first + i * PER_PASS < ROWS)
-        act(i, rows + place<WIDTH>(first, lane) + i * THREADS * 16, first, lane);
-  }
-
-  template <class F> INLINE void start(uint32 rows, bool wanted, F source) {
-    each_pass(rows, [&](int i, uint32 to, int first, int lane) {
-      constexpr uint32 FILL = (PADDING & 255) * 0x01010101u;
-      Piece from = source(first, i * PER_PASS, lane);
-      from.inside &= wanted;
-      if constexpr (TURING) held[i] = from.inside ? *(const uint4*)from.address : make_uint4(FILL, FILL, FILL, FILL);
-      else copy<PADDING>(to, from);
-    });
-  }
-
-  INLINE void finish(uint32 rows) const {
-    if constexpr (TURING) each_pass(rows, [&](int i, uint32 to, int, int) { store_shared(to, held[i]); });
+      if (S::TURING && takes(i)) store_shared(slot + own + i * THREADS * 16, held[i]);
   }
 };
 
@@ -50,11 +80,12 @@ template <class S> struct Block {
   static constexpr int ACROSS = S::N / S::WARP_N, SLICE_THREADS = S::M / S::WARP_M * ACROSS * 32;
   static constexpr int THREADS = SLICE_THREADS * S::SLICES, PHASES = S::TAPS / S::STAGE_TAPS;
   static constexpr int STEPS = S::RIGHT_WIDTH / 32 / S::SLICES;  // of one warp, in one tap
+  static constexpr int STAGE_STEPS = S::STAGE_TAPS * STEPS;
   static constexpr int ROWS = S::WARP_M / 8, RUNS = S::WARP_N / (4 * S::V);  // of one thread
   static constexpr int STAGE_BYTES = S::STAGE_TAPS * S::RIGHT_BYTES, RIGHTS = S::LEFT_SLOTS * S::LEFT_BYTES;
   static constexpr int INBOXES = RIGHTS + S::RIGHT_SLOTS * STAGE_BYTES, KEPT = INBOXES + S::INBOX_BYTES;
-  typedef Copy<S::LEFT_ROWS, S::LEFT_WIDTH, S::PADDING, THREADS, S::TURING> LeftCopy;
-  typedef Copy<S::N, S::RIGHT_WIDTH, 0, THREADS, S::TURING> RightCopy;
+  typedef Copier<S, true, THREADS> LeftCopier;
+  typedef Copier<S, false, THREADS> RightCopier;
   typedef Sum Sums[S::WARP_M / 16][S::WARP_N / 8][4];
 
   struct Fragments {
@@ -87,62 +118,52 @@ template <class S> struct Block {
   uint32 lefts = __cvta_generic_to_shared(memory), rights = lefts + RIGHTS;
   int lane = threadIdx.x % 32, slice = S::SLICES > 1 ? threadIdx.x / SLICE_THREADS : 0;
   int warp = threadIdx.x % SLICE_THREADS / 32, top = warp / ACROSS * S::WARP_M, side = warp % ACROSS * S::WARP_N;
+  // What this lane gives to `ldmatrix`: a row of the left operand, and places in both, for a chunk's first step.
+  int left_row = top + lane % 16, left_lane = 2 * STEPS * slice + lane / 16;
+  uint32 left_place = opaque(place<S::LEFT_WIDTH>(left_row, left_lane));
+  uint32 right_place = opaque(place<S::RIGHT_WIDTH>(side + lane / 16 * 8 + lane % 8, 2 * STEPS * slice + lane / 8 % 2));
+  LeftCopier left_copier{step};
+  RightCopier right_copier{step};
   Sums sums[S::PRODUCTS];
   typename S::Fetched fetched[RUNS][ROWS];
 
   INLINE uint32 left_slot(Cursor at) const { return lefts + at.left * S::LEFT_BYTES; }
   INLINE uint32 right_slot(Cursor at) const { return rights + at.right * STAGE_BYTES; }
 
-  // Past the block's last tile nothing is `wanted`. A mask, unlike a branch, lets copies mingle with MMAs.
-  INLINE void copy_left(LeftCopy& copy, uint32 to, Tile tile, int chunk, bool wanted) const {
-    // A halo is copied seldom, so its addresses are not worth the registers that hoisting them would take.
-    if constexpr (S::TAPS > 1) asm volatile("" : "+r"(tile.m));
-    copy.start(to, wanted, [&](int first, int row, int lane) {
-      return step.left(tile.batch, tile.m + first + row, chunk, lane);
-    });
-  }
-
-  INLINE void copy_right(RightCopy& copy, uint32 to, Tile tile, int chunk, int tap, bool wanted) const {
-    copy.start(to, wanted, [&](int first, int row, int lane) {
-      return step.right(tile.batch, tile.n + column_of<S::V>(first) + column_of<S::V>(row), chunk, tap, lane);
-    });
-  }
-
   // The warp's fragments for step `k` of a tap. Where rows have 16 bytes, the next tap gives the other 16.
   INLINE void load(Fragments& to, uint32 left, uint32 right, int tap, int k) const {
-    int row = top + lane % 16 + S::shift(tap), first = 2 * STEPS * slice;
-    if constexpr (S::LEFT_WIDTH == 16) left += row * 16 + lane / 16 * S::gap(tap);
-    else left += place<S::LEFT_WIDTH>(row, first + lane / 16) ^ k * 32;
-    right += place<S::RIGHT_WIDTH>(side + lane / 16 * 8 + lane % 8, first + lane / 8 % 2) ^ k * 32;
+    if constexpr (S::LEFT_WIDTH == 16) left += (left_row + S::shift(tap)) * 16 + lane / 16 * S::gap(tap);
+    else left += (S::TAPS > 1 ? place<S::LEFT_WIDTH>(left_row + S::shift(tap), left_lane) : left_place) ^ k * 32;
+    right += right_place ^ k * 32;
     UNROLL for (int i = 0; i < S::WARP_M / 16; ++i) load_matrices(to.left[i], left + i * 16 * S::LEFT_WIDTH);
     UNROLL for (int j = 0; j < S::WARP_N / 16; ++j) load_matrices(to.right[j], right + j * 16 * S::RIGHT_WIDTH);
   }
 
-  // The fragments of each step load during the step before, and `start_copies` runs among the MMAs.
+  template <int I> INLINE void load_step(Fragments& to, Cursor at) const {
+    load(to, left_slot(at), right_slot(at) + I / STEPS * S::RIGHT_BYTES, at.phase * S::STAGE_TAPS + I / STEPS, I % STEPS);
+  }
+
+  // The fragments of each step load during the step before.
+  template <int I, bool OVERWRITE> INLINE void multiply_step(Sums& to, Fragments (&fragments)[2], Cursor at) const {
+    const Fragments& now = fragments[I % 2];
+    if constexpr (I + 1 < STAGE_STEPS) load_step<I + 1>(fragments[1 - I % 2], at);
+    UNROLL for (int i = 0; i < S::WARP_M / 16; ++i)
+      UNROLL for (int j = 0; j < S::WARP_N / 8; ++j) {
+        if constexpr (OVERWRITE) to[i][j][0] = to[i][j][1] = to[i][j][2] = to[i][j][3] = 0;
+        multiply<S::TURING>(to[i][j], now.left[i], now.right[j / 2] + j % 2 * 2);
+      }
+  }
+
+  // A recursion, since the compiler does not always unroll this loop when it is told to.
+  template <int I> INLINE void multiply_from(Sums& to, Fragments (&fragments)[2], Cursor at) const {
+    if constexpr (I < STAGE_STEPS) multiply_step<I, false>(to, fragments, at), multiply_from<I + 1>(to, fragments, at);
+  }
+
   // A `fresh` stage overwrites the accumulators, so they never need clearing.
-  template <class F> INLINE void multiply_stage(Sums& to, Cursor at, bool fresh, F start_copies) const {
-    uint32 left = left_slot(at), right = right_slot(at);
-    Fragments now, coming;
-    auto load_step = [&](Fragments& each, int i) {
-      if (i < S::STAGE_TAPS * STEPS)
-        load(each, left, right + i / STEPS * S::RIGHT_BYTES, at.phase * S::STAGE_TAPS + i / STEPS, i % STEPS);
-    };
-    auto one_step = [&](int number, bool overwrite) {
-      coming = now;
-      load_step(coming, number + 1);
-      if (number == 1 && S::LATE_COPIES) start_copies();
-      UNROLL for (int i = 0; i < S::WARP_M / 16; ++i)
-        UNROLL for (int j = 0; j < S::WARP_N / 8; ++j) {
-          UNROLL for (int e = 0; e < 4 * overwrite; ++e) to[i][j][e] = 0;
-          multiply<S::TURING>(to[i][j], now.left[i], now.right[j / 2] + j % 2 * 2);
-        }
-      now = coming;
-    };
-    load_step(now, 0);
-    if (!S::LATE_COPIES) start_copies();
-    if (fresh) one_step(0, true);
-    else one_step(0, false);
-    UNROLL for (int i = 1; i < S::STAGE_TAPS * STEPS; ++i) one_step(i, false);
+  INLINE void multiply_stage(Sums& to, Fragments (&fragments)[2], Cursor at, bool fresh) const {
+    if (fresh) multiply_step<0, true>(to, fragments, at);
+    else multiply_step<0, false>(to, fragments, at);
+    multiply_from<1>(to, fragments, at);
   }
 
   INLINE int row(Tile tile, int i) const { return tile.m + top + lane / 4 + i * 8; }
@@ -151,6 +172,14 @@ template <class S> struct Block {
 
   INLINE void fetch(Tile tile, int j) {
     UNROLL for (int i = 0; i < ROWS; ++i) step.fetch(tile.batch, row(tile, i), tile.n / S::V + run(j), fetched[j][i]);
+  }
+
+  // Brings what the epilogue adds as far as L2, which takes no registers.
+  INLINE void prefetch(Tile tile) const {
+    constexpr int SPAN = S::N < 64 ? S::N : 64, SPANS = S::N / SPAN;
+    UNROLL for (int first = 0; first < S::M * SPANS; first += THREADS)
+      if (int i = first + threadIdx.x; first + THREADS <= S::M * SPANS || i < S::M * SPANS)
+        step.prefetch(tile.batch, tile.m + i / SPANS, (tile.n + i % SPANS * SPAN) / S::V);
   }
 
   INLINE void add_slices() {
@@ -197,11 +226,12 @@ template <class S> struct Block {
   INLINE void start() {
     Tile tile = tile_at(step, blockIdx.x);
     if constexpr (S::RESIDENT) {
+      right_copier.move_to(tile);
 #pragma unroll 1
       for (int slot = 0; slot < S::RIGHT_SLOTS * S::TAPS; ++slot) {
-        RightCopy copy;
-        copy_right(copy, rights + slot * S::RIGHT_BYTES, tile, slot / S::TAPS, slot % S::TAPS, true);
-        copy.finish(rights + slot * S::RIGHT_BYTES);
+        typename RightCopier::Held held;
+        right_copier.start(held, rights + slot * S::RIGHT_BYTES, slot / S::TAPS, slot % S::TAPS);
+        right_copier.finish(held, rights + slot * S::RIGHT_BYTES);
       }
     }
     if (S::KEEPS_COLUMNS && threadIdx.x < S::N / S::V) {
@@ -222,23 +252,33 @@ template <class S> struct Block {
     for (int lead = S::STAGES - 1;; in.number += gridDim.x) {
       Tile tile = tile_at(step, in.number);
       bool wanted = in.number < step.tiles();
+      left_copier.move_to(tile);
+      if constexpr (!S::RESIDENT) right_copier.move_to(tile);
+      if (S::PREFETCH && wanted) prefetch(tile);
 #pragma unroll 1
       do {
         if constexpr (!S::TURING) wait_for_copies<S::STAGES - 2>();
         __syncthreads();
-        LeftCopy left_copy;
-        RightCopy right_copies[S::STAGE_TAPS];
-        auto start_copies = [&] {
-          if (in.phase == 0) copy_left(left_copy, left_slot(in), tile, in.chunk, wanted);
-          UNROLL for (int i = 0; i < S::STAGE_TAPS * !S::RESIDENT; ++i)
-            copy_right(right_copies[i], right_slot(in) + i * S::RIGHT_BYTES, tile, in.chunk, in.phase * S::STAGE_TAPS + i, wanted);
-          if constexpr (!S::TURING) commit_copies();
-        };
-        if (lead) start_copies();
-        else if (S::PRODUCTS == 1 || out.chunk < S::MAIN_CHUNKS) multiply_stage(sums[0], out, out.chunk + out.phase == 0, start_copies);
-        else multiply_stage(sums[S::PRODUCTS - 1], out, out.chunk == S::MAIN_CHUNKS, start_copies);
-        if (in.phase == 0) left_copy.finish(left_slot(in));
-        UNROLL for (int i = 0; i < S::STAGE_TAPS * !S::RESIDENT; ++i) right_copies[i].finish(right_slot(in) + i * S::RIGHT_BYTES);
+        typename LeftCopier::Held left_held;
+        typename RightCopier::Held right_held[S::STAGE_TAPS];
+        Fragments fragments[2];
+        if (!lead) load_step<0>(fragments[0], out);
+        if (wanted && in.phase == 0) left_copier.start(left_held, left_slot(in), in.chunk, 0);
+        if (wanted && !S::RESIDENT) {
+          UNROLL for (int i = 0; i < S::STAGE_TAPS; ++i)
+            right_copier.start(right_held[i], right_slot(in) + i * S::RIGHT_BYTES, in.chunk, in.phase * S::STAGE_TAPS + i);
+        }
+        if constexpr (!S::TURING) commit_copies();
+
+        if (!lead && (S::PRODUCTS == 1 || out.chunk < S::MAIN_CHUNKS))
+          multiply_stage(sums[0], fragments, out, out.chunk + out.phase == 0);
+        else if (!lead)
+          multiply_stage(sums[S::PRODUCTS - 1], fragments, out, out.chunk == S::MAIN_CHUNKS);
+
+        if (wanted && in.phase == 0) left_copier.finish(left_held, left_slot(in));
+        if (wanted && !S::RESIDENT) {
+          UNROLL for (int i = 0; i < S::STAGE_TAPS; ++i) right_copier.finish(right_held[i], right_slot(in) + i * S::RIGHT_BYTES);
+        }
 
         if (lead) {
           --lead;
@@ -257,5 +297,4 @@ template <class S> INLINE void run(const S& step) {
   Block<S> block{step, memory};
   block.start();
   block.compute();
-  if constexpr (!S::TURING) wait_for_copies<0>();
 }

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from tensorkiln.backends.cuda.codegen.cxx.pieces import hoisted_piece_functions
 from tensorkiln.backends.cuda.codegen.cxx.unit import Unit
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.index import extent_of, power_of_two
@@ -20,8 +21,12 @@ from tensorkiln.engine.cuda_plan import Persistence
 
 # The tile of a block, that of each of its warps, and how many sets of warps split K.
 _SHAPES = (
-    *((m, n, 64, 64, 1) for m, n in ((256, 128), (128, 256), (128, 128), (256, 64), (512, 64))),
-    *((m, n, 32, 64, 1) for m, n in ((128, 128), (256, 64), (64, 256), (128, 64), (64, 128))),
+    *(
+        (rows * m, n, m, 64, 1)
+        for m in (32, 48, 64, 80)
+        for rows, n in ((4, 128), (2, 256), (2, 128), (4, 64), (8, 64))
+    ),
+    *((m, n, 112, 32, 1) for m, n in ((224, 128), (448, 64), (112, 128), (224, 64))),
     *((4 * m, n, m, n, 1) for m in (32, 64) for n in (16, 32)),
     (64, 64, 32, 32, 1),
     (64, 32, 16, 32, 1),
@@ -32,9 +37,10 @@ _SHAPES = (
     (32, 16, 32, 16, 4),
 )
 _SYSTEM_BYTES = 1024  # of shared memory, which the driver takes for each block from sm_80 on
-_KEPT_BYTES = 8  # for the scale and bias of one column
+_KEPT_BYTES = 8  # for the scale and bias of one column, in each product
 _MOST_STAGES = 5
 _MOST_TAPS = 16  # in one stage, whose MMAs are unrolled
+_MOST_PASSES = 16  # of a copy, in each of which a thread keeps the address of a row
 _OTHER_REGISTERS = 28  # of a thread, for addresses and counters
 
 
@@ -72,10 +78,11 @@ class Tactic:
         left = 1 + math.ceil((self.stages - 1) * self.taps / rings.taps)
         return left, chunks if self.resident else self.stages
 
-    def shared_bytes(self, rings: Rings, chunks: int) -> int:
-        left, right = self.slots(rings, chunks)
+    def shared_bytes(self, problem: Problem) -> int:
+        rings = rings_of(self, problem.halo)
+        left, right = self.slots(rings, problem.chunks(self))
         operands = left * rings.left_bytes + right * self.taps * rings.right_bytes
-        return operands + self.inbox_bytes + self.n * _KEPT_BYTES
+        return operands + self.inbox_bytes + self.n * _KEPT_BYTES * problem.products
 
     def __str__(self) -> str:
         tiles = f"{self.m}x{self.n}x{self.width} by {self.warp_m}x{self.warp_n}"
@@ -88,19 +95,19 @@ class Tactic:
 def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     problem, costs = Problem(step, dims), {}
     can_stay = problem.has_weights and extent_of(step.batch) == 1
-    for shape, blocks in itertools.product(_shapes(problem, len(step.products), can_stay), (1, 2, 3, 4)):
+    for shape, blocks in itertools.product(_shapes(problem, can_stay), (1, 2, 3, 4)):
         tactic = _with_stages(dataclasses.replace(shape, blocks=blocks), problem, target)
-        if tactic is None or _spare_registers(tactic, problem, len(step.products), target) < 0:
+        if tactic is None or _spare_registers(tactic, problem, target) < 0:
             continue
         too_wide = tactic.resident and problem.columns > tactic.n * target.processors
         if not too_wide and (blocks == 1 or problem.tiles(tactic) > (blocks - 1) * target.processors):
             costs[tactic] = _cycles(tactic, problem, target)
-    return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.warps, tactic.halo), 0.1)
+    return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.warps, tactic.halo), 0.06)
 
 
-def _shapes(problem: Problem, gemms: int, can_stay: bool) -> Iterator[Tactic]:
+def _shapes(problem: Problem, can_stay: bool) -> Iterator[Tactic]:
     for (m, n, warp_m, warp_n, slices), halo in itertools.product(_SHAPES, problem.depths):
-        if n > max(power_of_two(problem.columns), 16) or (slices > 1 and gemms > 1):
+        if n > max(power_of_two(problem.columns), 16) or (slices > 1 and problem.products > 1):
             continue
         widths = problem.widths(halo)
         if slices > 1:
@@ -110,6 +117,8 @@ def _shapes(problem: Problem, gemms: int, can_stay: bool) -> Iterator[Tactic]:
         for width in widths:
             shape = Tactic(m, n, warp_m, warp_n, slices, width, halo)
             every = rings_of(shape, problem.halo).taps
+            if rings_of(shape, problem.halo).left_bytes * problem.products > _MOST_PASSES * 512 * shape.warps:
+                continue
             line = problem.halo.wide if problem.halo else 1
             for taps in sorted({1, line, every}):
                 if every % taps == 0 and taps <= _MOST_TAPS:
@@ -128,39 +137,35 @@ def _with_stages(tactic: Tactic, problem: Problem, target: Target) -> Tactic | N
         2 if target.native == "turing" else min(_MOST_STAGES, tiles * chunks * rings.taps // tactic.taps + 1)
     )
     deepest_first = (dataclasses.replace(tactic, stages=stages) for stages in range(most, 1, -1))
-    return next((each for each in deepest_first if each.shared_bytes(rings, chunks) <= room), None)
+    return next((each for each in deepest_first if each.shared_bytes(problem) <= room), None)
 
 
-def _spare_registers(tactic: Tactic, problem: Problem, gemms: int, target: Target) -> int:
-    sums = gemms * tactic.warp_m * tactic.warp_n // 32
-    fragments = (tactic.warp_m + tactic.warp_n) // 4
-    spare = tactic.registers - sums - fragments - _OTHER_REGISTERS
+def _spare_registers(tactic: Tactic, problem: Problem, target: Target) -> int:
+    sums = problem.products * tactic.warp_m * tactic.warp_n // 32
+    operands, columns = (tactic.warp_m + tactic.warp_n) // 4, problem.products * tactic.warp_n * 9 // 16
     if target.native == "turing":  # a stage passes through registers
         rings = rings_of(tactic, problem.halo)
-        spare -= (rings.left_bytes + tactic.taps * rings.right_bytes * (not tactic.resident)) // (
-            128 * tactic.warps
-        )
-    return spare
+        stage = rings.left_bytes + tactic.taps * rings.right_bytes * (not tactic.resident)
+        operands += stage // (128 * tactic.warps)
+    return tactic.registers - sums - max(operands, columns) - _OTHER_REGISTERS
 
 
 def _cycles(tactic: Tactic, problem: Problem, target: Target) -> float:
-    """An SM's time. Blocks that share it hide each other's barriers and epilogues."""
+    """An SM's time. Other instructions hardly overlap with MMAs, but blocks hide each other's waits."""
     rings, chunks = rings_of(tactic, problem.halo), problem.chunks(tactic)
     stages, depth = chunks * rings.taps // tactic.taps, chunks * rings.taps * max(tactic.width, 32)
     area, each = tactic.m * tactic.n, max(math.ceil(problem.tiles(tactic) / target.processors), 1)
     left, right = chunks * rings.left_bytes, depth * tactic.n * (not tactic.resident)
-    fragments = area * depth * (1 / tactic.warp_m + 1 / tactic.warp_n)
-    mma = max(area * depth / min(target.int8_macs, 2560), (fragments + left + right) / 110)
-    addresses = (left * (5 if problem.has_window else 1) + right) / 400 + stages * tactic.warps * 6
-    epilogue = area * problem.epilogue_instructions / 100 + tactic.inbox_bytes / 32 + 100
-    together = min(tactic.blocks, each)
-    busy = mma + (addresses + epilogue + 60 * stages) / math.sqrt(together) * (
-        1.3 if tactic.warps * together < 8 else 1
-    )
-    copies = (left + right) / 32 * (1.15 if tactic.width < 64 else 1)
+    together, gathers = min(tactic.blocks, each), problem.has_window and not tactic.halo
+    mma = area * depth / min(target.int8_macs, 2560)
+    fragments = area * depth * (1 / tactic.warp_m + 1 / tactic.warp_n) / 1000
+    addresses = (left * (2.5 if gathers else 1) + right) / 350 + stages * tactic.warps * 10
+    epilogue = area * problem.epilogue_instructions / 120 + tactic.inbox_bytes / 32
+    busy = mma + fragments + addresses + epilogue + (100 * stages + epilogue / 2) / together**2
+    copies = (left + right) / 24 * (1.15 if tactic.width < 128 else 1)
     latency = stages * 700 / ((tactic.stages - 1) * together)
-    start = 1500 + depth * tactic.n * tactic.resident * together / 40
-    return each * (max(busy, copies, latency) + 0.2 * (busy + copies + latency)) + start
+    start = 3000 + depth * tactic.n * tactic.resident * together / 40
+    return each * (max(busy, copies, latency) + 0.15 * (copies + latency)) + start
 
 
 def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
@@ -168,10 +173,12 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
     epilogue, chunks = tiled.epilogue, problem.chunks(tactic)
     same_columns = tactic.resident or tiled.keeps_columns(target.processors * tactic.blocks)
     columns = epilogue.words(by_row=False)
-    can_keep = epilogue.has_constant_columns and 0 < round_up(4 * columns, 16) <= _KEPT_BYTES * epilogue.width
+    can_keep = (
+        epilogue.has_constant_columns
+        and 0 < round_up(4 * columns, 16) <= _KEPT_BYTES * problem.products * epilogue.width
+    )
     fetched = epilogue.words(by_row=True) * tactic.warp_m * tactic.warp_n // (32 * epilogue.width)
     left_slots, right_slots = tactic.slots(tiled.rings, chunks)
-    steps = tactic.taps * max(tactic.width, 32) // (32 * tactic.slices)  # of MMAs, in a stage
     constants = tiled.constants | {
         "TURING": target.native == "turing",
         "WARP_M": tactic.warp_m,
@@ -179,18 +186,17 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
         "SLICES": tactic.slices,
         "STAGES": tactic.stages,
         "STAGE_TAPS": tactic.taps,
-        "LATE_COPIES": target.native != "turing" and steps >= (2 if tactic.stages > 2 else 4),
+        "PREFETCH": fetched > 0,
         "LEFT_SLOTS": left_slots,
         "RIGHT_SLOTS": right_slots,
         "INBOX_BYTES": tactic.inbox_bytes,
         "RESIDENT": tactic.resident,
-        "AHEAD": 0 < fetched <= _spare_registers(tactic, problem, len(step.products), target),
+        "AHEAD": 0 < fetched <= _spare_registers(tactic, problem, target),
         "KEEPS_COLUMNS": same_columns and can_keep,
     }
-    shared = tactic.shared_bytes(tiled.rings, chunks)
-    unit = Unit(
-        "mma_sync", step.main.left.dtype, constants, tiled.members, tactic.warps, tactic.blocks, shared
-    )
+    shared = tactic.shared_bytes(problem)
+    members = [*tiled.members, *hoisted_piece_functions(tiled.arguments, tiled.operands)]
+    unit = Unit("mma_sync", step.main.left.dtype, constants, members, tactic.warps, tactic.blocks, shared)
     candidate = unit.candidate(tiled.arguments, tiled.tiles, str(tactic), target)
     persistence = Persistence(tactic.blocks, tiled.column_tiles if same_columns else 1)
     return dataclasses.replace(candidate, persistence=persistence)

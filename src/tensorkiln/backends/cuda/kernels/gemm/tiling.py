@@ -9,7 +9,7 @@ from typing import Protocol
 
 from tensorkiln.backends.cuda.codegen.cxx.epilogue import Epilogue
 from tensorkiln.backends.cuda.codegen.cxx.expressions import Arguments, function
-from tensorkiln.backends.cuda.codegen.cxx.operands import Halo, halo_of, operand_functions, rows_of
+from tensorkiln.backends.cuda.codegen.cxx.operands import Halo, halo_of, operands_of, rows_of
 from tensorkiln.backends.cuda.ir.index import (
     ceil_div,
     count_calls,
@@ -65,6 +65,7 @@ class Problem:
             slides: [extent_of(each.depth[2 * slides :]).usual * itemsize for each in step.products]
             for slides in (False, True)[: 1 + (self.halo is not None)]
         }
+        self.products = len(step.products)
         self.has_window = extent_of(step.main.depth[:-1]).usual > 1
         # Constant right operands can be read before the inputs are ready.
         rights = loads(*(each.right for each in step.products))
@@ -86,13 +87,17 @@ class Problem:
 
 
 class Tiled:
-    """A step cut into tiles, each of which takes `split` blocks. A warp has `warp_n` columns."""
+    """A step cut into tiles, each of which takes `split` blocks. A warp has `warp_n` columns.
+
+    Each kernel adds to `members` the functions that find its `operands`.
+    """
 
     def __init__(self, step: Gemm, tiling: Tile, warp_n: int, split: int = 1) -> None:
         self.arguments, halo = Arguments(), halo_of(step) if tiling.halo else None
         rows, self.rings = rows_of(step, halo), rings_of(tiling, halo)
         self.epilogue = Epilogue.widest(step, rows, warp_n)
-        chunks, operands = operand_functions(self.arguments, step, halo, tiling.width, tiling.n)
+        self.operands = [operands_of(step, each, halo, tiling.width, tiling.n) for each in step.products]
+        chunks = [each.chunks for each in self.operands]
         row_tiles = ceil_div(rows.count, tiling.m)
         self.column_tiles = math.ceil(extent_of(step.columns).usual / tiling.n)
         self.tiles = extent_of(step.batch) * row_tiles * self.column_tiles * split
@@ -115,7 +120,6 @@ class Tiled:
         }
         backwards = expr(int(step.backwards))
         self.members = [
-            operands,
             self.epilogue.text(self.arguments, self.column_tiles * tiling.n),
             *_window(halo, tiling.width),
             *self.arguments.getters(tiles=self.tiles, row_tiles=row_tiles, chunks=total(chunks)),

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tensorkiln.backends.cuda.codegen.cxx.pieces import piece_functions
 from tensorkiln.backends.cuda.ir.index import power_of_two
 from tensorkiln.backends.cuda.ir.steps import Gemm
 from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, Tiled
@@ -41,7 +42,10 @@ def tilings(problem: Problem, groups: Sequence[int], slabs: Sequence[int]) -> It
 def for_warpgroups(step: Gemm, tiling: Tiling, split: int = 1) -> Tiled:
     tiled = Tiled(step, tiling, tiling.n, split)
     tiled.constants |= {"GROUPS": tiling.groups, "SLABS": tiling.slabs}
-    tiled.members.append(_instruction(step.main.left.dtype, tiling.n))
+    tiled.members += [
+        *piece_functions(tiled.arguments, tiled.operands),
+        _instruction(step.main.left.dtype, tiling.n),
+    ]
     return tiled
 
 
