@@ -55,6 +55,13 @@ def test_tune_times_this_cards_plan_and_keeps_the_rest():
     assert after.report["check"]["plans"] == {"cpu": "run", "sm_86": "run", "sm_89": "compiled only"}
 
 
+def test_tune_says_that_its_plan_ran_though_the_build_checked_nothing():
+    with interpreted_gpu(target="sm_86"), untimed_tuner():
+        built(check=False)
+        assert "sm_86 run" in command("tune", "model.kiln", "--tune-seconds", "0.001").out
+    assert read_engine("model.tuned.kiln").report["check"]["status"] == "skipped"
+
+
 def test_tune_writes_no_plan_that_disagrees_with_the_graph(monkeypatch):
     with interpreted_gpu(), untimed_tuner():
         other, right = built(sign=-1), plans.unpack_graph

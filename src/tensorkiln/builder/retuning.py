@@ -18,6 +18,8 @@ from tensorkiln.runtime import cuda, range_check
 from tensorkiln.runtime.devices import DeviceChoice
 from tensorkiln.runtime.engine import Engine
 
+_UNCHECKED = {"status": "skipped", "reason": "The build did not compare the engine with its source model."}
+
 
 def tune_engine(
     source: str | os.PathLike[str],
@@ -42,8 +44,9 @@ def tune_engine(
             progress("Checking the new plan against the engine's graph", 0, None)
             with range_check.paused():
                 ran = check and verify.check_against_graph(engine, unpack_graph(data.graph, data.tensors))
-        if ran and (entry := data.report.get("check")) and entry.get("plans"):
-            entry = entry | {"plans": entry["plans"] | {target: "run"}}
+        if ran:
+            entry = data.report.get("check") or _UNCHECKED
+            entry = entry | {"plans": (entry.get("plans") or {}) | {target: "run"}}
             data = dataclasses.replace(data, report=data.report | {"check": entry})
 
         progress("Saving the engine", 0, None)
