@@ -97,7 +97,8 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
     can_stay = problem.has_weights and extent_of(step.batch) == 1
     for shape, blocks in itertools.product(_shapes(problem, can_stay), (1, 2, 3, 4)):
         tactic = _with_stages(dataclasses.replace(shape, blocks=blocks), problem, target)
-        if tactic is None or _spare_registers(tactic, problem, target) < 0:
+        residual = problem.has_residual * shape.warp_m * shape.warp_n // 128  # its registers
+        if tactic is None or _spare_registers(tactic, problem, target) < residual:
             continue
         too_wide = tactic.resident and problem.columns > tactic.n * target.processors
         if not too_wide and (blocks == 1 or problem.tiles(tactic) > (blocks - 1) * target.processors):
@@ -146,7 +147,7 @@ def _spare_registers(tactic: Tactic, problem: Problem, target: Target) -> int:
     if target.native == "turing":  # a stage passes through registers
         rings = rings_of(tactic, problem.halo)
         stage = rings.left_bytes + tactic.taps * rings.right_bytes * (not tactic.resident)
-        operands += stage // (128 * tactic.warps)
+        operands += stage // (128 * tactic.warps) + _OTHER_REGISTERS
     return tactic.registers - sums - max(operands, columns) - _OTHER_REGISTERS
 
 

@@ -70,6 +70,7 @@ class Problem:
         # Constant right operands can be read before the inputs are ready.
         rights = loads(*(each.right for each in step.products))
         self.has_weights = all(load.stored.role == "constant" for load in rights)
+        self.has_residual = any(load.stored.role != "constant" for load in loads(*step.values))
         ops = [value.op for value in walk(*step.values) if value.op not in ("load", "literal")]
         self.epilogue_instructions = sum(4 if op in ("sigmoid", "mish", "quick_tanh") else 1 for op in ops)
 
