@@ -35,7 +35,7 @@ inline void __syncthreads() { pause(AT_BARRIER); }
 inline void store_shared(uint32 to, uint4 x) { shared(to) = x; }
 inline void commit_copies() { ++self().committed; }
 
-template <int PADDING> void copy(uint32 to, Piece from) {
+template <int PADDING, int BLOCK> void copy(uint32 to, Piece from) {
   if (self().started - self().landed == MOST_COPIES) __builtin_trap();
   auto& pending = self().copies[self().started++ % MOST_COPIES] = {to, self().committed};
   __builtin_memset(&pending.bytes, PADDING, 16);

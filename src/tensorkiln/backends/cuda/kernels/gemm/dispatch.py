@@ -32,7 +32,7 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
         return own
     others = triton_gemm.tactics(step, target, dims)
     if target.native == "ampere":
-        return interleaved(own[::2], own[1::2], others)
+        return interleaved(own[::3], own[1::3], own[2::3], others)
     split_k = sm90_split_k.tactics(step, target, dims) if own else []
     # On a small layer, the persistent kernel's one producer warpgroup starts too slowly, unless with a halo.
     small = step.size.evaluate(dims) < 4096 * target.processors

@@ -63,7 +63,7 @@ template <class S, bool LEFT, int THREADS> struct Copier {
       if constexpr (S::TURING)
         held[i] = from.inside && takes(i) ? *(const uint4*)from.address : make_uint4(FILL, FILL, FILL, FILL);
       else if (takes(i))
-        copy<PADDING>(slot + own + i * THREADS * 16, from);
+        copy<PADDING, LEFT ? S::LEFT_BLOCK : 256>(slot + own + i * THREADS * 16, from);
     }
   }
 
@@ -222,7 +222,14 @@ template <class S> struct Block {
     }
   }
 
-  // Constants are read before the inputs are ready. They land with the first stage.
+  INLINE void keep_columns() {
+    if (threadIdx.x >= S::N / S::V) return;
+    Kept own;
+    step.columns(0, tile_at(step, blockIdx.x).n / S::V + threadIdx.x, own.columns);
+    UNROLL for (int part = 0; part < sizeof(Kept) / 16; ++part) kept(threadIdx.x, part) = own.parts[part];
+  }
+
+  // Resident weights are read before the inputs are ready. They land with the first stage.
   INLINE void start() {
     Tile tile = tile_at(step, blockIdx.x);
     if constexpr (S::RESIDENT) {
@@ -233,11 +240,6 @@ template <class S> struct Block {
         right_copier.start(held, rights + slot * S::RIGHT_BYTES, slot / S::TAPS, slot % S::TAPS);
         right_copier.finish(held, rights + slot * S::RIGHT_BYTES);
       }
-    }
-    if (S::KEEPS_COLUMNS && threadIdx.x < S::N / S::V) {
-      Kept own;
-      step.columns(0, tile.n / S::V + threadIdx.x, own.columns);
-      UNROLL for (int part = 0; part < sizeof(Kept) / 16; ++part) kept(threadIdx.x, part) = own.parts[part];
     }
     wait_for_inputs();
     start_next_kernel();
@@ -281,7 +283,7 @@ template <class S> struct Block {
         }
 
         if (lead) {
-          --lead;
+          if (--lead == 0 && S::KEEPS_COLUMNS) keep_columns();  // while the first copies are in flight
         } else if (out.advance(step.chunks())) {
           if constexpr (S::SLICES > 1) add_slices();
           if (slice == 0) finish(out.number);

@@ -134,9 +134,10 @@ def _with_stages(tactic: Tactic, problem: Problem, target: Target) -> Tactic | N
     system = 0 if target.native == "turing" else _SYSTEM_BYTES
     room = (target.shared_bytes + system) // tactic.blocks - system
     tiles = max(math.ceil(problem.tiles(tactic) / (target.processors * tactic.blocks)), 1)
-    most = (
-        2 if target.native == "turing" else min(_MOST_STAGES, tiles * chunks * rings.taps // tactic.taps + 1)
-    )
+    if problem.has_residual:  # it is prefetched with a tile's first stage, which must not be too soon
+        tiles = min(tiles, 2)
+    useful = tiles * chunks * rings.taps // tactic.taps + 1
+    most = 2 if target.native == "turing" else min(_MOST_STAGES, useful)
     deepest_first = (dataclasses.replace(tactic, stages=stages) for stages in range(most, 1, -1))
     return next((each for each in deepest_first if each.shared_bytes(problem) <= room), None)
 
@@ -187,6 +188,7 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
         "SLICES": tactic.slices,
         "STAGES": tactic.stages,
         "STAGE_TAPS": tactic.taps,
+        "LEFT_BLOCK": math.gcd(extent_of(step.main.depth[-1:]).usual * step.main.left.dtype.itemsize, 256),
         "PREFETCH": fetched > 0,
         "LEFT_SLOTS": left_slots,
         "RIGHT_SLOTS": right_slots,
