@@ -34,7 +34,7 @@ template <class S, bool LEFT, int THREADS> struct Copier {
   }
 
   const S& step;
-  uint32 own = opaque(place<WIDTH>(first(), threadIdx.x % LANES));
+  uint32 slots, own = opaque(slots + place<WIDTH>(first(), threadIdx.x % LANES));
   decltype(row_of(*(const S*)0, {}, 0)) rows[PASSES];
   uint32 inside;  // the rows' bits, packed to spare registers
 
@@ -120,27 +120,32 @@ template <class S> struct Block {
   int warp = threadIdx.x % SLICE_THREADS / 32, top = warp / ACROSS * S::WARP_M, side = warp % ACROSS * S::WARP_N;
   // What this lane gives to `ldmatrix`: a row of the left operand, and places in both, for a chunk's first step.
   int left_row = top + lane % 16, left_lane = 2 * STEPS * slice + lane / 16;
-  uint32 left_place = opaque(place<S::LEFT_WIDTH>(left_row, left_lane));
-  uint32 right_place = opaque(place<S::RIGHT_WIDTH>(side + lane / 16 * 8 + lane % 8, 2 * STEPS * slice + lane / 8 % 2));
-  LeftCopier left_copier{step};
-  RightCopier right_copier{step};
+  uint32 left_place = opaque(lefts + place<S::LEFT_WIDTH>(left_row, left_lane));
+  uint32 right_place =
+      opaque(rights + place<S::RIGHT_WIDTH>(side + lane / 16 * 8 + lane % 8, 2 * STEPS * slice + lane / 8 % 2));
+  LeftCopier left_copier{step, lefts};
+  RightCopier right_copier{step, rights};
   Sums sums[S::PRODUCTS];
   typename S::Fetched fetched[RUNS][ROWS];
 
-  INLINE uint32 left_slot(Cursor at) const { return lefts + at.left * S::LEFT_BYTES; }
-  INLINE uint32 right_slot(Cursor at) const { return rights + at.right * STAGE_BYTES; }
+  // These are offsets in their rings.
+  INLINE uint32 left_slot(Cursor at) const { return at.left * S::LEFT_BYTES; }
+  INLINE uint32 right_slot(Cursor at) const { return at.right * STAGE_BYTES; }
 
   // The warp's fragments for step `k` of a tap. Where rows have 16 bytes, the next tap gives the other 16.
   INLINE void load(Fragments& to, uint32 left, uint32 right, int tap, int k) const {
-    if constexpr (S::LEFT_WIDTH == 16) left += (left_row + S::shift(tap)) * 16 + lane / 16 * S::gap(tap);
-    else left += (S::TAPS > 1 ? place<S::LEFT_WIDTH>(left_row + S::shift(tap), left_lane) : left_place) ^ k * 32;
+    int row = left_row + S::shift(tap);
+    if constexpr (S::LEFT_WIDTH == 16) left += lefts + row * 16 + lane / 16 * S::gap(tap);
+    else if constexpr (S::TAPS > 1) left += lefts + (place<S::LEFT_WIDTH>(row, left_lane) ^ k * 32);
+    else left += left_place ^ k * 32;
     right += right_place ^ k * 32;
     UNROLL for (int i = 0; i < S::WARP_M / 16; ++i) load_matrices(to.left[i], left + i * 16 * S::LEFT_WIDTH);
     UNROLL for (int j = 0; j < S::WARP_N / 16; ++j) load_matrices(to.right[j], right + j * 16 * S::RIGHT_WIDTH);
   }
 
   template <int I> INLINE void load_step(Fragments& to, Cursor at) const {
-    load(to, left_slot(at), right_slot(at) + I / STEPS * S::RIGHT_BYTES, at.phase * S::STAGE_TAPS + I / STEPS, I % STEPS);
+    constexpr int TAP = I / STEPS;
+    load(to, left_slot(at), right_slot(at) + TAP * S::RIGHT_BYTES, at.phase * S::STAGE_TAPS + TAP, I % STEPS);
   }
 
   // The fragments of each step load during the step before.
@@ -237,8 +242,8 @@ template <class S> struct Block {
 #pragma unroll 1
       for (int slot = 0; slot < S::RIGHT_SLOTS * S::TAPS; ++slot) {
         typename RightCopier::Held held;
-        right_copier.start(held, rights + slot * S::RIGHT_BYTES, slot / S::TAPS, slot % S::TAPS);
-        right_copier.finish(held, rights + slot * S::RIGHT_BYTES);
+        right_copier.start(held, slot * S::RIGHT_BYTES, slot / S::TAPS, slot % S::TAPS);
+        right_copier.finish(held, slot * S::RIGHT_BYTES);
       }
     }
     wait_for_inputs();
@@ -253,7 +258,7 @@ template <class S> struct Block {
     Cursor in, out;
     for (int lead = S::STAGES - 1;; in.number += gridDim.x) {
       Tile tile = tile_at(step, in.number);
-      bool wanted = in.number < step.tiles();
+      bool wanted = in.number < step.tiles(), copies_right = wanted && !S::RESIDENT && RightCopier::takes(0);
       left_copier.move_to(tile);
       if constexpr (!S::RESIDENT) right_copier.move_to(tile);
       if (S::PREFETCH && wanted) prefetch(tile);
@@ -266,9 +271,9 @@ template <class S> struct Block {
         Fragments fragments[2];
         if (!lead) load_step<0>(fragments[0], out);
         if (wanted && in.phase == 0) left_copier.start(left_held, left_slot(in), in.chunk, 0);
-        if (wanted && !S::RESIDENT) {
-          UNROLL for (int i = 0; i < S::STAGE_TAPS; ++i)
-            right_copier.start(right_held[i], right_slot(in) + i * S::RIGHT_BYTES, in.chunk, in.phase * S::STAGE_TAPS + i);
+        if (copies_right) {
+          UNROLL for (int i = 0, first = in.phase * S::STAGE_TAPS; i < S::STAGE_TAPS; ++i)
+            right_copier.start(right_held[i], right_slot(in) + i * S::RIGHT_BYTES, in.chunk, first + i);
         }
         if constexpr (!S::TURING) commit_copies();
 
@@ -278,8 +283,9 @@ template <class S> struct Block {
           multiply_stage(sums[S::PRODUCTS - 1], fragments, out, out.chunk == S::MAIN_CHUNKS);
 
         if (wanted && in.phase == 0) left_copier.finish(left_held, left_slot(in));
-        if (wanted && !S::RESIDENT) {
-          UNROLL for (int i = 0; i < S::STAGE_TAPS; ++i) right_copier.finish(right_held[i], right_slot(in) + i * S::RIGHT_BYTES);
+        if (copies_right) {
+          UNROLL for (int i = 0; i < S::STAGE_TAPS; ++i)
+            right_copier.finish(right_held[i], right_slot(in) + i * S::RIGHT_BYTES);
         }
 
         if (lead) {
@@ -295,7 +301,7 @@ template <class S> struct Block {
 };
 
 template <class S> INLINE void run(const S& step) {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(256) char memory[];
   Block<S> block{step, memory};
   block.start();
   block.compute();
