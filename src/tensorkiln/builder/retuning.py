@@ -18,7 +18,10 @@ from tensorkiln.runtime import cuda, range_check
 from tensorkiln.runtime.devices import DeviceChoice
 from tensorkiln.runtime.engine import Engine
 
-_UNCHECKED = {"status": "skipped", "reason": "The build did not compare the engine with its source model."}
+_UNCHECKED: dict[str, Any] = {
+    "status": "skipped",
+    "reason": "The build did not compare the engine with its source model.",
+}
 
 
 def tune_engine(
