@@ -106,7 +106,10 @@ def launches_of(driver, run):
 def compare(kiln, driver, content, feeds):
     """Requires the same launches, graphs and outputs of both runtimes, and gives the outputs and launches."""
     with tk.load(content, "cuda") as python:
-        outputs, *work = launches_of(driver, lambda: {k: np.array(v) for k, v in python.run(feeds).items()})
+        # Given a stream, Python has a buffer for each tensor too. A plain small call packs them into one.
+        outputs, *work = launches_of(
+            driver, lambda: {k: np.array(v) for k, v in python.run(feeds, stream=0).items()}
+        )
     with kiln.load(content, "cuda") as engine, engine.context() as context:
         found, *native_work = launches_of(driver, lambda: context.run(feeds))
         for name, array in outputs.items():
