@@ -66,6 +66,7 @@ class Problem:
             for slides in (False, True)[: 1 + (self.halo is not None)]
         }
         self.products = len(step.products)
+        self.stores_bytes = any(stored.dtype.itemsize == 1 for stored in step.writes())
         self.has_window = extent_of(step.main.depth[:-1]).usual > 1
         # Constant right operands can be read before the inputs are ready.
         rights = loads(*(each.right for each in step.products))

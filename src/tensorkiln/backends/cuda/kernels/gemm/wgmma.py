@@ -33,8 +33,9 @@ class Tiling:
 
 
 def tilings(problem: Problem, groups: Sequence[int], slabs: Sequence[int]) -> Iterator[Tiling]:
-    widest = max(power_of_two(problem.columns), 8)
-    sizes = [n for n in (8, 16, 32, 64, 128, 256) if min(problem.columns, 16) <= n <= widest]
+    narrowest = 16 if problem.stores_bytes or problem.columns > 8 else 8  # a thread stores whole words
+    widest = max(power_of_two(problem.columns), narrowest)
+    sizes = [n for n in (8, 16, 32, 64, 128, 256) if narrowest <= n <= widest]
     for group, slab, n, halo in itertools.product(groups, slabs, sizes, problem.depths):
         yield from (Tiling(group, slab, n, width, halo) for width in problem.widths(halo))
 
