@@ -68,8 +68,10 @@ def compile_plan(
     plan = plan_precision(model, options.precision or "fp32")
     options.progress(f"Fusing layers: {target}", 0, None)
     lowered = _lower(model, plan, gpu, options, any_batch=False)
+    if lowered.refusal():  # fused siblings hold their results at the same time
+        lowered = _lower(model, plan, gpu, options, any_batch=False, frugal=True)
     if error := lowered.refusal():  # a fixed batch may fit in the workspace if it can run in parts
-        lowered = _lower(model, plan, gpu, options, any_batch=True)
+        lowered = _lower(model, plan, gpu, options, any_batch=True, frugal=True)
         if error := lowered.refusal() if all(arena.batch for arena in lowered.arenas.values()) else error:
             raise error
     dimensions, parts, arenas = lowered.dimensions, lowered.parts, lowered.arenas
@@ -141,7 +143,12 @@ def _cuda_version(kernels: Iterable[Kernel], gpu: Target) -> int:
 
 
 def _lower(
-    model: ir.Model, plan: PrecisionPlan, gpu: Target, options: BuildOptions, any_batch: bool
+    model: ir.Model,
+    plan: PrecisionPlan,
+    gpu: Target,
+    options: BuildOptions,
+    any_batch: bool,
+    frugal: bool = False,
 ) -> _Lowered:
     """Lowers the graph to the kernel IR, runs the passes, and plans the memory."""
     dimensions = Dimensions(model.graph, options.shapes, any_batch=any_batch)
@@ -155,7 +162,7 @@ def _lower(
         return "\n".join(map(format_program, programs))
 
     dump.stage("lower.ir.txt", text)
-    for run_pass in PASSES:
+    for run_pass in (each for each in PASSES if not (frugal and each is fuse_siblings)):
         for program in programs:
             run_pass(program, gpu)
         dump.stage(f"{run_pass.__name__}.ir.txt", text)
