@@ -251,7 +251,7 @@ def test_a_chain_of_scatters_copies_once_and_spares_a_tensor_that_is_read_again(
         )
         return [b("ScatterND", first, i, noise(2, 9) * 2), first]
 
-    assert len(agrees(function, X, ints(1, 2, 3, 0, 1, 2).reshape(2, 3), exactly=True)) == 7
+    assert len(agrees(function, X, ints(1, 2, 3, 0, 1, 2).reshape(2, 3), exactly=True)) == 6
 
 
 @each(
