@@ -32,7 +32,7 @@ _ALLOWANCE = 0.15  # of the arithmetic in INT8, and of the time that INT8 saves
 _NEGLIGIBLE = 0.005  # of the noise that is left
 _LEAST_COST = 0.25  # of an average unit's: what a move costs that is tiny, or of no layer
 _RESTORING_WORK = 1e12
-_RESTORING_TRIES = 8
+_RESTORING_FAILURES = 8
 
 
 @dataclass(frozen=True)
@@ -161,11 +161,15 @@ class Guard:
         count = bisect.bisect_left(range(len(units)), True, lo=1, key=lambda n: good(base.union(*units[:n])))
         moved = base.union(*units[:count])
         trial = self.network.making + self.network.work * (len(self.judge.judged) if self.judge else 1)
-        tries = int(min(_RESTORING_WORK // trial, _RESTORING_TRIES))
+        tries, failures = int(_RESTORING_WORK // trial), 0
+        if self.metric is not None:  # its work is unknown
+            tries = min(tries, _RESTORING_FAILURES)
         if good(moved):
             for unit in sorted(units[: count - 1], key=self.network.time_share, reverse=True)[:tries]:
                 if good(moved - unit):
                     moved -= unit
+                elif (failures := failures + 1) == _RESTORING_FAILURES:
+                    break
         return moved
 
     @functools.cached_property

@@ -145,7 +145,7 @@ class Judge:
     def _record(self, run: Run, judged: Sequence[Sample], spare: Sequence[Sample]) -> list[Result]:
         """Keeps FP32's results. Returns the detections that they give once they are rounded to FP16."""
         rounded: list[Result] = []
-        groups = itertools.chain(self._samples.groups(judged), self._samples.groups(spare))
+        groups = itertools.chain(self._samples.groups(judged), self._samples.groups(spare, smallest=True))
         with contextlib.closing(self._runner.map(lambda g: (g, *self._results(run, g)), groups)) as results:
             for group, tensors, outputs in results:
                 is_spare = len(self.judged) >= len(judged)

@@ -116,10 +116,12 @@ class Samples:
     def first_feeds(self) -> Feeds | None:
         return next((group.feeds for group in self.groups(self.all)), None)
 
-    def groups(self, samples: Sequence[Sample]) -> Iterator[Group]:
+    def groups(self, samples: Sequence[Sample], smallest: bool = False) -> Iterator[Group]:
+        """With `smallest`, samples share a run only to fill the model's batch."""
         for _, alike in itertools.groupby(samples, key=lambda sample: sample.shapes):
             pending = list(alike)
             fewest, most = self._rows_in_a_run(pending[0])
+            most = fewest if smallest else most
             stream = self._loaded(pending)
             for start in range(0, len(pending), most):
                 members = pending[start : start + most]
