@@ -45,7 +45,9 @@ def _seeded(name, data, folder):
 def _ssd(data, folder, **ends):
     """Converted ahead of the timed build. It is frozen for one image, so a batch leaves out its NMS."""
     if not (path := folder / f"ssd{'-network' * bool(ends)}.onnx").exists():
-        ir.save(read_model(data / "models/ssd_mobilenet_person_cat_dog.pb", **ends).model, path)
+        model = read_model(data / "models/ssd_mobilenet_person_cat_dog.pb", **ends).model
+        model.graph.inputs[0].shape = ir.Shape([1, 256, 256, 3])  # a cut leaves it dynamic, but only in name
+        ir.save(model, path)
     return path
 
 
