@@ -6,7 +6,6 @@ import contextlib
 import importlib.util
 import multiprocessing
 import multiprocessing.connection
-import os
 import signal
 import socket
 import threading
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from tensorkiln.builder.loading import load
+from tensorkiln.engine.cores import usable_cores
 from tensorkiln.engine.errors import DeviceError, KilnError, MissingDependencyError, OptionError
 from tensorkiln.engine.progress import KilnWarning, warn
 from tensorkiln.runtime import cuda
@@ -65,7 +65,7 @@ def serving(content: bytes, settings: Settings) -> Iterator[tuple[dict[str, Any]
 def place(device: str, replicas: int | None) -> tuple[list[str], int]:
     """Each replica's device, and its threads on the CPU."""
     choice = DeviceChoice.parse(device)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     if not choice.wants_gpu():
         kinds = ["simulator" if choice.kind == "simulator" else "cpu"] * max(cores // MOST_THREADS, 1)
     elif ":" in device:

@@ -175,11 +175,8 @@ class Guard:
     @functools.cached_property
     def _ranking(self) -> list[tuple[Layers, float]]:
         """Each unit with the noise that it alone causes in low precision, most noise for its cost first."""
-        units, run, making = (
-            self.units,
-            self.network.work,
-            0 if self.replay and self.judge else self.network.making,
-        )
+        units, run = self.units, self.network.work
+        making = 0 if self.replay and self.judge else self.network.making
         samples = int(min(max((_SEARCH_WORK / len(units) - making) // run, 1), _PROBE_SAMPLES))
         if self.judge is not None and self.verdict(frozenset()).loses_rare_values:
             samples = len(self.judge.judged)

@@ -161,8 +161,8 @@ class Calibrator:
         network, auto = self.network, self.options.method == "auto"
         fitted, held = set_aside(samples.all)
         held = [] if held == fitted else held
-        sampled = sorted(sorted(fitted, key=lambda sample: sample.digest)[:_MOST_FOR_MOMENTS])
-        rest = sorted(sorted(fitted, key=lambda sample: sample.digest)[_MOST_FOR_MOMENTS:])
+        ranked = sorted(fitted, key=lambda sample: sample.digest)
+        sampled, rest = sorted(ranked[:_MOST_FOR_MOMENTS]), sorted(ranked[_MOST_FOR_MOMENTS:])
         shapes = {key: ids.shape for family in families for key, ids in family.channels.items()}
         watch = Watch(
             tensors=tensors,

@@ -40,7 +40,7 @@ def compile_for(target: Target, plan_version: int) -> tuple[Kernel, ...]:
     """If it can, with the version of CUDA that the plan needs anyway. Empty if no NVRTC has the target."""
     newest = 12 if target.arch < _OLDEST_ARCH_OF_CUDA_13 else target.cuda_version
     version = next(filter(nvrtc.find, (max(min(plan_version, newest), target.oldest_cuda), newest)), None)
-    if version is None or not _knows(version, target.arch):
+    if version is None or not nvrtc.serves(dataclasses.replace(target, cuda_version=version)):
         return ()
     text = KernelText("vision", source(), (), 1, 1, target.arch, "c++", cuda_version=version, ptx=target.ptx)
     module = compiler.compile_kernels([text], silent)[text]
@@ -50,8 +50,3 @@ def compile_for(target: Target, plan_version: int) -> tuple[Kernel, ...]:
         dataclasses.replace(module, name=name, threads=threads, early_start=False)
         for name, threads in _THREADS.items()
     )
-
-
-def _knows(version: int, arch: int) -> bool:
-    library = nvrtc.find(version)
-    return library is not None and (arch < 100 or library.version >= (12, 8))
