@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+from tensorkiln.engine.dtypes import PRECISIONS
 from tensorkiln.engine.errors import OptionError, did_you_mean, require_bool
 from tensorkiln.engine.memory import parse_bytes
 from tensorkiln.engine.progress import Progress, silent
@@ -19,7 +20,6 @@ from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.vision.heads import Head
 
-PRECISIONS = ("fp32", "fp16", "int8")
 METHODS = ("auto", "minmax", "entropy", "percentile", "mse")
 TASKS = (
     "classification",
@@ -109,7 +109,7 @@ class BuildOptions:
             inputs=_parse_names(self.inputs, "inputs"),
             outputs=_parse_names(self.outputs, "outputs"),
             shapes=parse_shapes(self.shapes),
-            precision=_choice("precision", self.precision, PRECISIONS),
+            precision=_choice("precision", self.precision, list(PRECISIONS)),
             head=None if self.head is None else Head.of(self.head),
             method=_choice("method", self.method, METHODS) or "auto",
             ranges=_parse_ranges(self.ranges),

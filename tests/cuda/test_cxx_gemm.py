@@ -12,9 +12,11 @@ from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.kernels.gemm import dispatch, mma_sync
 from tensorkiln.backends.cuda.kernels.gemm.mma_sync import Tactic as Mma
 from tensorkiln.engine.cuda_plan import Persistence
+from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.schema import ShapeRange
+from tensorkiln.graph.precision import simulate
 from tensorkiln.runtime.cuda import find_device
-from tests.support.convolutions import CASES, Case, float_layer, int8_layer
+from tests.support.convolutions import CASES, Case, float_layer, fp8_layer, int8_layer
 from tests.support.gpu import agrees, model_of, noise, on_onnx_runtime, requantized, running, tasks
 
 pytestmark = pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
@@ -122,6 +124,53 @@ def test_fp16_sums_in_fp32(where, name, kind):
     model, x, expected = float_layer(ALL[name])
     with only(*KINDS[kind]), running(model, "fp16") as call:
         np.testing.assert_allclose(call(x)[0], expected, rtol=1e-4, atol=1e-3)
+
+
+FORMAT_KINDS = ["halo", "gather", "split-k", "ampere halo", "ampere gather"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", FORMAT_KINDS)
+@pytest.mark.parametrize("name", ["ragged channels", "chunks"])
+def test_bf16_sums_in_fp32(where, name, kind):
+    model, x, expected = float_layer(ALL[name], DType.BFLOAT16)
+    with only(*KINDS[kind]), running(model, "bf16") as call:
+        np.testing.assert_allclose(call(x)[0], expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", FORMAT_KINDS)
+@pytest.mark.parametrize("name", ["ragged channels", "chunks"])
+def test_fp8_is_exact_on_small_levels(where, name, kind):
+    model, inputs, expected = fp8_layer(ALL[name])
+    with only(*KINDS[kind]), running(model, "fp8") as call:
+        np.testing.assert_array_equal(call(*inputs)[0], expected)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["gather", "ampere gather"])
+@pytest.mark.parametrize("channels", [64, 37])
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_an_epilogue_reads_and_writes_bf16_and_fp8(where, precision, channels, kind):
+    random = np.random.default_rng(channels)
+    x = random.integers(-2, 3, (2, 48, 5, 7)).astype(np.float32)
+    shapes = ((channels, 48, 1, 1), (channels, channels, 1, 1), (8, channels, 1, 1))
+    first, second, last = (random.integers(-1, 2, shape) * (random.random(shape) < 0.3) for shape in shapes)
+
+    def block(b, x):
+        def stored(x):
+            return requantized(b, x, 0.5, dtype=DType.FLOAT8) if precision == "fp8" else x
+
+        def conv(x, w):
+            fp8 = b("DequantizeLinear", w.astype(DType.FLOAT8), np.float32(1)) if precision == "fp8" else None
+            return b("Conv", x, fp8 or w.astype(np.float32) * 3)
+
+        skip = stored(conv(stored(x), first))
+        return conv(stored(b("Add", conv(skip, second), skip)), last)
+
+    model = model_of(block, x)
+    with only(*KINDS[kind]), running(model, precision) as call:
+        np.testing.assert_array_equal(call(x)[0], on_onnx_runtime(simulate(model, precision), x)[0])
 
 
 def residual_block(precision, channels):

@@ -60,7 +60,7 @@ def engine_with_every_field():
     weight = store.add(np.arange(24, dtype=np.float32).reshape(2, 3, 4))
     recipe = weight.then("transpose", 2, 0, 1).then("pad", 4, 3, 3).then("crop", 3, 3, 9).then("flip", -1)
     recipe = recipe.then("reshape", -1, 3).then("cast", dtype="int8").then("toggle_sign")
-    layer = Layer("mul", "Mul", "fp32", "cuda", 4, "asked for", "fp16")
+    layer = Layer("mul", "Mul", "fp32", "cuda", 4, "asked for", "fp16", "int4")
     call = OperatorCall("own", "mine", "Own", ("y",), ("z",), ("",), {"a": 1}, {"c": weight}, {"t": weight})
     graph = dataclasses.replace(toy_gpu_engine().graph, weights={"unused": recipe})
     on_cpu = CpuPlan((Session(graph, graph, graph.model), call), ("z",), (layer,), 64)

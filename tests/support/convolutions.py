@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.support.gpu import model_of
+from tensorkiln.engine.dtypes import DType
+from tests.support.gpu import model_of, requantized
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,32 @@ def int8_layer(case, output_zero=-128):
     return model_of(layer, x, skip), (x, skip), expected
 
 
-def float_layer(case):
+def fp8_layer(case):
+    """As `int8_layer`. The levels are so small that even the short accumulator of FP8 holds each sum."""
+    random, fp8 = np.random.default_rng(0), DType.FLOAT8
+    x = random.integers(-6, 7, case.shape).astype(np.float32) / 2
+    w = random.integers(-4, 5, (case.outputs, case.shape[1] // case.groups, *case.kernel))
+    scales = (2.0 ** -random.integers(1, 3, case.outputs)).astype(np.float32)
+    bias = random.integers(-4, 4, case.outputs).astype(np.float32)
+    along = (-1, *[1] * len(case.kernel))
+    real = convolution(x.astype(float), w.astype(float), case) * scales.reshape(along) + bias.reshape(along)
+    skip = fp8.convert(random.normal(0, 4, real.shape)).astype(np.float32)
+    step = 2.0 ** np.floor(np.log2(abs(real + skip).max() / 500))  # the largest results saturate
+    expected = fp8.convert((real + skip) / step).astype(np.float32) * np.float32(step)
+
+    def layer(b, x, skip):
+        weights = b("DequantizeLinear", w.astype(fp8), scales, axis=0)
+        y = b("Conv", requantized(b, x, 0.5, dtype=fp8), weights, bias, **case.attributes)
+        return requantized(b, b("Add", y, requantized(b, skip, 1, dtype=fp8)), step, dtype=fp8)
+
+    return model_of(layer, x, skip), (x, skip), expected
+
+
+def float_layer(case, half=np.float16):
     random = np.random.default_rng(1)
-    x = random.standard_normal(case.shape).astype(np.float16).astype(np.float32)
+    x = random.standard_normal(case.shape).astype(half).astype(np.float32)
     shape = (case.outputs, case.shape[1] // case.groups, *case.kernel)
-    w = random.standard_normal(shape).astype(np.float16).astype(np.float32)
+    w = random.standard_normal(shape).astype(half).astype(np.float32)
     bias = random.standard_normal(case.outputs).astype(np.float32)
     expected = convolution(x.astype(float), w.astype(float), case) + bias.reshape(-1, *[1] * len(case.kernel))
     return model_of(lambda b, x: b("Conv", x, w, bias, **case.attributes), x), x, expected

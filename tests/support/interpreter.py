@@ -17,6 +17,7 @@ from triton.runtime import JITFunction, interpreter
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.kernels.gemm import dispatch
 from tensorkiln.engine.cuda_plan import Kernel
+from tensorkiln.engine.dtypes import DType
 from tests.support import vision_on_host
 from tests.support.fake_driver import FakeDriver
 
@@ -70,6 +71,7 @@ DEVICE = {
     "wait_for_inputs": lambda: None,
     "keep_wide": lambda x: x,
     "saturate": on_arrays(lambda x: np.clip(np.rint(np.nan_to_num(x)), -128, 127), "int8"),
+    "to_float8": lambda x: x.to(tl.float8e4nv),
     "int8_to_float": on_arrays(lambda x: x, "float32"),
     "largest_int8": on_arrays(lambda a, b, c: np.maximum(np.maximum(a, b), c)),
     "floor_divide": on_arrays(np.floor_divide, "int32"),
@@ -114,6 +116,21 @@ def dense_atomic(self, op, *args, original=interpreter.InterpreterBuilder.create
     return original(self, op, *dense, *args[3:])
 
 
+FLOATS = {"fp8e4nv": DType.FLOAT8, "bf16": DType.BFLOAT16, "fp16": DType.FLOAT16, "fp32": DType.FLOAT32}
+
+
+def convert_float(data, old, new, rounding):
+    """The interpreter's own conversion does not round to nearest even, nor saturate."""
+    values = np.ascontiguousarray(data).view(FLOATS[old.name]).astype(np.float32)
+    return FLOATS[new.name].convert(values).view(f"uint{new.primitive_bitwidth}")
+
+
+def dot(self, left, right, *args, original=interpreter.InterpreterBuilder.create_dot):
+    """The interpreter multiplies the bits of BF16 as integers."""
+    sides = (self.cast_impl(x, tl.float32) if x.dtype == tl.bfloat16 else x for x in (left, right))
+    return original(self, *sides, *args)
+
+
 def load_kernel(image, name):
     text, signature = json.loads(bytes(image).rstrip(b"\0"))
     if not signature:
@@ -150,6 +167,8 @@ def interpreted_gpu(**settings):
         mock.patch.object(JITFunction, "__call__", lambda self, *args, **named: self.fn(*args, **named)),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat),
         mock.patch.object(interpreter.InterpreterBuilder, "create_atomic_rmw", dense_atomic),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
+        mock.patch.object(interpreter, "_convert_float", convert_float),
         FakeDriver(load_kernel, **settings) as driver,
     ):
         yield driver

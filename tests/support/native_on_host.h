@@ -17,6 +17,33 @@ typedef _Float16 float16;
 extern "C" float expf(float), erff(float), tanhf(float), log1pf(float), rintf(float), floorf(float);
 extern "C" float fminf(float, float), fmaxf(float, float), fmaf(float, float, float), fabsf(float);
 
+struct bfloat16 {
+  unsigned short bits;
+  bfloat16() = default;
+  bfloat16(float x) {
+    uint32 wide = __builtin_bit_cast(uint32, x);
+    bits = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  operator float() const { return __builtin_bit_cast(float, uint32(bits) << 16); }
+};
+
+struct float8_e4m3fn {
+  uint8 bits;
+  float8_e4m3fn() = default;
+  float8_e4m3fn(float x) {
+    float size = fminf(fabsf(x), 448);
+    int exponent = __builtin_ilogbf(fmaxf(size, 1.f / 64));
+    bits = x != x ? 127 : (exponent + 6) * 8 + int(rintf(__builtin_ldexpf(size, 3 - exponent))) + 128 * (x < 0);
+  }
+  operator float() const {
+    int exponent = bits >> 3 & 15;
+    float size = __builtin_ldexpf(bits % 8 + 8 * (exponent > 0), (exponent ? exponent : 1) - 10);
+    return bits % 128 == 127 ? __builtin_nanf("") : bits < 128 ? size : -size;
+  }
+};
+
+template <class T> float rounded(float x) { return T(x); }
+
 struct Piece {
   const void* address;
   bool inside;
@@ -51,6 +78,8 @@ inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 inline float quick_tanh(float x) { return tanhf(x); }
 inline float mish(float x) { return x * tanhf(log1pf(expf(x))); }
 template <class T> T read(const T* p) { return *p; }
+inline float read(const bfloat16* p) { return *p; }
+inline float read(const float8_e4m3fn* p) { return *p; }
 template <class T, class U> void write(T* p, U x) { *p = x; }
 
 template <int BYTES> void require_aligned(const void* p) {
@@ -73,5 +102,5 @@ template <int N> float real_element(const Vector<int8, N>& v, int i) { return v.
 template <class T, int N> void put(T* p, const float (&x)[N], bool wanted) {
   if (!wanted) return;
   require_aligned<N * sizeof(T)>(p);
-  for (int i = 0; i < N; ++i) p[i] = sizeof(T) == 1 ? level(x[i]) : x[i];
+  for (int i = 0; i < N; ++i) p[i] = __is_same(T, int8) ? level(x[i]) : x[i];
 }

@@ -1,14 +1,14 @@
 // Stands in for Hopper's main loops: it does on one thread what a whole grid does.
-template <class Sum> Sum operand(Piece piece, int i, int padding) {
+template <class S> typename S::Sum operand(Piece piece, int i, int padding) {
   if (!piece.inside) return padding;
   require_aligned<16>(piece.address);
-  return Sum(0.5) ? Sum(((const float16*)piece.address)[i]) : Sum(((const int8*)piece.address)[i]);
+  return ((const typename S::Operand*)piece.address)[i];
 }
 
 template <class S> typename S::Sum product(Piece left, Piece right) {
   typedef typename S::Sum Sum;
   Sum sum = 0;
-  for (int i = 0; i < (Sum(0.5) ? 8 : 16); ++i) sum += operand<Sum>(left, i, S::PADDING) * operand<Sum>(right, i, 0);
+  for (int i = 0; i < 16 / sizeof(typename S::Operand); ++i) sum += operand<S>(left, i, S::PADDING) * operand<S>(right, i, 0);
   return sum;
 }
 

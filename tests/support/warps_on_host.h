@@ -59,7 +59,7 @@ inline void load_matrices(uint32 (&to)[4], uint32 address) {
   matrices[to[threadIdx.x % 32 / 8]][threadIdx.x % 8] = shared(address);
 }
 
-template <class T, class Sum> void multiply_as(Sum (&d)[4], const uint32* a, const uint32* b) {
+template <bool, class T, class Sum> void multiply(Sum (&d)[4], const uint32* a, const uint32* b, T) {
   if (self().seen < self().matrices) self().seen = self().matrices, pause(READY);  // for the other lanes' rows
   for (int e = 0, lane = threadIdx.x % 32; e < 4; ++e)
     for (int half = 0; half < 2; ++half) {
@@ -69,9 +69,6 @@ template <class T, class Sum> void multiply_as(Sum (&d)[4], const uint32* a, con
       for (int k = 0; k < 16 / sizeof(T); ++k) d[e] += Sum(left[k]) * Sum(right[k]);
     }
 }
-
-template <bool> void multiply(int (&d)[4], const uint32* a, const uint32* b) { multiply_as<int8>(d, a, b); }
-template <bool> void multiply(float (&d)[4], const uint32* a, const uint32* b) { multiply_as<float16>(d, a, b); }
 
 MAIN_LOOP
 

@@ -195,8 +195,8 @@ void check_cuda_plan(const CudaPlan& plan, NameSet made, const Tensors& tensors)
 }  // namespace
 
 void check_engine(const EngineData& data) {
-    require(data.precision == "fp32" || data.precision == "fp16" || data.precision == "int8",
-            "its precision is '{}'", {data.precision});
+    const std::set<std::string> precisions{"fp32", "fp16", "bf16", "int8", "fp8"};
+    require(precisions.count(data.precision) != 0, "its precision is '{}'", {data.precision});
     NameSet inputs;
     for (const TensorSpec& spec : data.inputs) {
         require(inputs.insert(spec.name).second, "two inputs have one name");

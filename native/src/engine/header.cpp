@@ -199,7 +199,7 @@ void read(const Node& node, Size& size) {
 void read(const Node& node, Transform& step) {
     Record record(node);
     step.kind = record.required("kind").choice<Transform::Kind>(
-        {"reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign"});
+        {"reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign", "decode"});
     record.may("numbers", step.numbers).may("dtype", step.dtype).end();
 }
 
@@ -220,7 +220,8 @@ void read(const Node& node, TensorSpec& spec) {
 void read(const Node& node, Layer& /*unused*/) {
     Record record(node);
     for (const char* name : {"name", "op", "precision", "device"}) record.need(name, std::string());
-    record.may("macs", int64_t()).may("reason", std::string()).may("output_type", std::string()).end();
+    record.may("macs", int64_t()).may("reason", std::string()).may("output_type", std::string());
+    record.may("weight_type", std::string()).end();
 }
 
 void read(const Node& node, OnnxGraph& graph) {

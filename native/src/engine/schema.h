@@ -30,7 +30,7 @@ int64_t evaluate(const Size& size, const Dims& dims);
 Shape evaluate(const std::vector<Size>& sizes, const Dims& dims);
 
 struct Transform {
-    enum Kind { kReshape, kTranspose, kPad, kCrop, kFlip, kCast, kToggleSign };
+    enum Kind { kReshape, kTranspose, kPad, kCrop, kFlip, kCast, kToggleSign, kDecode };
     Kind kind = kReshape;
     Shape numbers;
     std::string dtype;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "engine/encoding.h"
+
 namespace kiln {
 namespace {
 
@@ -54,12 +56,14 @@ std::optional<Shape> shape_after(const Transform& step, const Shape& shape) {
         case Transform::kFlip:
             if (!are_distinct_axes(result, rank)) return std::nullopt;
             return shape;
+        case Transform::kDecode: return decoded_shape(step.dtype, shape);
         default: return shape;
     }
 }
 
 const DType* dtype_after(const Transform& step, const DType* dtype) {
     if (step.kind == Transform::kCast) return find_dtype(step.dtype);
+    if (step.kind == Transform::kDecode) return decoded_dtype(step.dtype, dtype);
     if (step.kind != Transform::kToggleSign) return dtype;
     if (dtype->id != KILN_INT8 && dtype->id != KILN_UINT8) return nullptr;
     return find_dtype(dtype->id == KILN_INT8 ? KILN_UINT8 : KILN_INT8);
@@ -124,6 +128,7 @@ Tensor apply(const Transform& step, Tensor source) {
     const DType* dtype = dtype_after(step, source.dtype);
     const Shape shape = *shape_after(step, source.shape);
     if (step.kind == Transform::kCast) return cast(source, dtype);
+    if (step.kind == Transform::kDecode) return decode(source, step.dtype);
     const bool resizes = step.kind == Transform::kPad || step.kind == Transform::kCrop;
     if (step.kind == Transform::kReshape || (resizes && shape == source.shape)) {
         source.shape = shape;

@@ -131,7 +131,8 @@ void Context::run(std::optional<cuda::Stream*> stream) {
         outputs_ = executor_->run(inputs_, targets_, stream);
         return;
     }
-    if (engine_->data().precision == "int8") require_numbers(inputs_, engine_->data());
+    const std::string& precision = engine_->data().precision;
+    if (precision == "int8" || precision == "fp8") require_numbers(inputs_, engine_->data());
     Tensors outputs = engine_->cpu()->run(inputs_);
     for (const auto& [name, target] : targets_) {
         if (target.data) target.require_room(name, outputs.at(name));

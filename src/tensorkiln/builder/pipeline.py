@@ -76,7 +76,8 @@ def build(
         shapes: For each input's name, one shape or (min, opt, max). Other dynamic sizes accept any value.
         example_inputs: What to trace a PyTorch module with. By default, the first calibration batch.
         random_weights: Build a Caffe or Darknet model without its weights, for timing.
-        precision: "fp32", "fp16" or "int8". By default "int8" given data, a cache or Q/DQ, else "fp32".
+        precision: "fp32", "fp16", "bf16", "int8" or "fp8". By default "int8" given data or a cache, a
+            quantized model's own, and else "fp32".
         calibration: A folder or list file of images, a .npy or .npz file, an array of samples, a mapping
             of such arrays, or any iterable of batches. With a tokenizer, texts or a file of them.
         preprocess: How images become inputs. The engine keeps it, and repeats it when run on an image.

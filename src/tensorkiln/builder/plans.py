@@ -10,12 +10,13 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from tensorkiln.backends import cpu
-from tensorkiln.backends.cuda.targets import NEWEST_CUDA, find_target, nearest_target
+from tensorkiln.backends.cuda.targets import NEWEST_CUDA, find_target, nearest_target, require_formats
 from tensorkiln.backends.portable import pack_graph, unpack_graph
 from tensorkiln.builder import specs
 from tensorkiln.builder.report import cpu_fallback, with_report
 from tensorkiln.engine.checks import tensors_in_use
 from tensorkiln.engine.cuda_plan import CudaPlan
+from tensorkiln.engine.dtypes import PRECISIONS
 from tensorkiln.engine.errors import KilnError, MissingDependencyError, OptionError
 from tensorkiln.engine.progress import KilnWarning, Progress, silent
 from tensorkiln.engine.schema import EngineData, ShapeRange
@@ -32,6 +33,7 @@ def choose_gpu(options: BuildOptions) -> tuple[BuildOptions, cuda.Device | None]
     """The GPU to tune and run on, and the options with its target. "auto" adds no target to those named."""
     choice, targets = DeviceChoice.parse(options.device), options.targets
     require_compiler(targets)
+    _require_precision(options, targets)
     if not choice.wants_gpu():
         return options, None
     try:
@@ -48,7 +50,13 @@ def choose_gpu(options: BuildOptions) -> tuple[BuildOptions, cuda.Device | None]
             raise
         warnings.warn(f"The GPU is not used. {error}", KilnWarning, stacklevel=3)
         return options, None
+    _require_precision(options, [target])
     return dataclasses.replace(options, targets=(*targets, target)), gpu
+
+
+def _require_precision(options: BuildOptions, targets: Sequence[str]) -> None:
+    for target in targets:
+        require_formats(find_target(target), [PRECISIONS[options.precision or "fp32"]])
 
 
 def target_of(gpu: cuda.Device) -> str:

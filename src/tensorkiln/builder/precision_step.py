@@ -71,7 +71,8 @@ def _score(options: BuildOptions, model: ir.Model) -> float:
     """The user's metric, of a CPU engine made from a portable graph."""
     assert options.metric is not None
     quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
-    data = cpu_engine(model, "int8" if quantized else "fp32", options.shapes, options.preprocess)
+    precision = "fp32" if not quantized else "fp8" if options.precision == "fp8" else "int8"
+    data = cpu_engine(model, precision, options.shapes, options.preprocess)
     with Engine(dataclasses.replace(data, tokenizer=options.tokenizer), "cpu", add_plan) as engine:
         engine.head = options.head
         try:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorkiln.engine.codec import plain
 from tensorkiln.engine.cuda_plan import CudaPlan, GpuSegment
+from tensorkiln.engine.dtypes import QUANTIZED_PRECISIONS
 from tensorkiln.engine.layers import Layer
 from tensorkiln.engine.release import FORMAT_VERSION, RELEASE
 from tensorkiln.engine.schema import EngineData, TensorSpec
@@ -14,6 +15,8 @@ from tensorkiln.engine.schema import EngineData, TensorSpec
 _WHY_NOT = {
     "fp32": "",
     "fp16": "It has no FP16 weights, and the CPU keeps activations in FP32.",
+    "bf16": "It has no BF16 weights, and the CPU keeps activations in FP32.",
+    "fp8": "Only convolutions, GEMMs and data movement on quantized tensors run in FP8.",
     "int8": "Only convolutions, GEMMs and data movement on quantized tensors run in INT8.",
 }
 
@@ -35,7 +38,11 @@ def with_report(data: EngineData, **entries: Any) -> EngineData:
         "tuned_on": {plan.target: plan.tuned_on for plan in data.cuda if plan.tuned_on},
         "cuda_versions": {plan.target: plan.cuda_version for plan in data.cuda},
         "predict_kernels": [plan.target for plan in data.cuda if plan.vision],
-        "int8_mac_fraction": sum(layer.macs for layer in layers if layer.precision == "int8") / (total or 1),
+        **{
+            f"{each}_mac_fraction": sum(layer.macs for layer in layers if layer.precision == each)
+            / (total or 1)
+            for each in QUANTIZED_PRECISIONS
+        },
         "macs": total,
         "conversions": _conversions(first) if first else None,
         "round_trips": _round_trips(first) if first else None,
@@ -78,6 +85,8 @@ def _tensor(spec: TensorSpec) -> dict[str, Any]:
 
 def _layer(layer: Layer, asked: str) -> dict[str, Any]:
     fallback = (
-        _WHY_NOT[asked] if layer.precision != asked and (layer.device == "cpu" or asked == "int8") else ""
+        _WHY_NOT[asked]
+        if layer.precision != asked and (layer.device == "cpu" or asked in QUANTIZED_PRECISIONS)
+        else ""
     )
     return dataclasses.asdict(layer) | {"reason": layer.reason or fallback}

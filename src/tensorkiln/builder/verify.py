@@ -39,9 +39,9 @@ from tensorkiln.runtime.cpu import CpuProgram
 from tensorkiln.runtime.engine import Engine
 
 # The error that is always allowed, as a share of the output's root mean square.
-_FLOOR = {"fp32": 1e-3, "fp16": 5e-2, "int8": 1e-1}
+_FLOOR = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 5e-2, "int8": 1e-1, "fp8": 1.5e-1}
 # One rounding of the arithmetic. Inputs are nudged by it, to see how much the model magnifies it.
-_NUDGE = {"fp32": 2**-20, "fp16": 2**-10, "int8": 2**-8}
+_NUDGE = {"fp32": 2**-20, "fp16": 2**-10, "bf16": 2**-8, "int8": 2**-8, "fp8": 2**-4}
 _MARGIN = 4
 _RUINED = 0.5  # an error that is worth a warning, even where rounding explains it
 _HALF_HARMS = 2  # times the error of an INT8 engine whose floats are all FP32
@@ -75,7 +75,7 @@ class _Models:
         smooth = _ahead_of_jumps(self.portable)
         lost = self.lost_to_rounding(feeds, smooth)
         lost = {name: loss for name, loss in lost.items() if name in smooth and loss > _FLOOR[self.precision]}
-        if not lost or self.precision == "fp16":
+        if not lost or self.precision in ("fp16", "bf16"):
             return lost
         # The nudge tips some of the roundings to integers, as FP16 does where it is harmless.
         without_half = _plain(with_outputs(self.portable, lost))(_nudged(feeds, "fp16"))

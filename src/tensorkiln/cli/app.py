@@ -73,7 +73,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Builds FP32, FP16 and INT8 inference engines, and runs them on NVIDIA GPUs or the CPU."""
+    """Builds FP32, FP16, BF16, INT8 and FP8 engines, and runs them on NVIDIA GPUs or the CPU."""
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -47,8 +47,8 @@ def build(
         list[str] | None, _option(metavar="NAME=SHAPE", help="x=1x3x224x224, or a range as x=MIN:OPT:MAX.")
     ] = None,
     precision: Annotated[
-        Literal["fp32", "fp16", "int8"] | None,
-        _option(help="Default: int8 given data, a cache or Q/DQ nodes, else fp32."),
+        Literal["fp32", "fp16", "bf16", "int8", "fp8"] | None,
+        _option(help="Default: int8 given data or a cache, a quantized model's own, else fp32."),
     ] = None,
     calib: Annotated[
         str | None,

@@ -94,8 +94,11 @@ def _precision(report: Report) -> Iterator[Line]:
     asked = report["precision"]
     if text := _pairs(report.get("calibration") or {}):
         yield "Calibration", text
-    share = f", {report['int8_mac_fraction']:.1%} of multiply-accumulates in INT8"
-    yield "Precision", asked + (share if asked == "int8" else "")
+    share = report.get(f"{asked}_mac_fraction")
+    yield (
+        "Precision",
+        asked + ("" if share is None else f", {share:.1%} of multiply-accumulates in {asked.upper()}"),
+    )
     others = [
         group for group in layer_groups(report) if group.precision != asked and group.share and group.reason
     ]

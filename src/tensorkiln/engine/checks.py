@@ -14,7 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment, Kernel, Pointer, Task
-from tensorkiln.engine.dtypes import STORED_DTYPES
+from tensorkiln.engine.dtypes import NIBBLES, PRECISIONS, STORED_DTYPES
+from tensorkiln.engine.encoding import CODINGS
 from tensorkiln.engine.schema import NOT_TENSORS, EngineData, TensorSpec
 from tensorkiln.engine.sizes import Formula, Size
 from tensorkiln.engine.weights import Array, Transform, Weight
@@ -44,6 +45,7 @@ _REPORT = {
     "tuned_on": {str: str},
     "cuda_versions": ({str: int}, None),
     "int8_mac_fraction": (float, int),
+    "fp8_mac_fraction": (float, int, None),
     "memory": {str: int},
     "layers": [{"name": str, "op": str, "precision": str, "device": str, "macs": int, "reason": str}],
     "source": ({"notes": [str]}, None),
@@ -67,7 +69,7 @@ def _require(holds: object, problem: str) -> None:
 
 def check_engine(data: EngineData) -> None:
     """Raises `ValueError` at the first part that refers to something absent or out of bounds."""
-    _require(data.precision in ("fp32", "fp16", "int8"), f"its precision is {data.precision!r}")
+    _require(data.precision in PRECISIONS, f"its precision is {data.precision!r}")
     _require(len({spec.name for spec in data.inputs}) == len(data.inputs), "two inputs have one name")
     for spec in (*data.inputs, *data.outputs):
         _check_spec(spec)
@@ -133,13 +135,15 @@ def _check_weight(weight: Weight, tensors: Mapping[str, Array]) -> None:
         after = _shape_after(step, shape)
         fits = after is not None and len(after) <= _MAX_RANK and all(0 <= size < 2**40 for size in after)
         typed = {"cast": step.dtype in STORED_DTYPES, "toggle_sign": dtype in ("int8", "uint8")}
+        bits, decoded = CODINGS.get(step.dtype, ("", ""))
+        typed["decode"] = dtype == bits
         if after is None or not fits or not typed.get(step.kind, True):
             raise ValueError(f"a weight of {dtype} {shape} cannot take the step {str(step)[:200]}")
         _require(
             math.prod(after) <= max(_MAX_PADDED_ELEMENTS, _MAX_PADDING * stored.size),
             f"a weight of shape {stored.shape} is padded to {after}",
         )
-        shape, dtype = after, step.dtype if step.kind == "cast" else dtype
+        shape, dtype = after, {"cast": step.dtype, "decode": decoded}.get(step.kind, dtype)
 
 
 def _shape_after(step: Transform, shape: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -149,6 +153,8 @@ def _shape_after(step: Transform, shape: tuple[int, ...]) -> tuple[int, ...] | N
         if numbers.count(-1) == 1 and given > 0:
             numbers = tuple(math.prod(shape) // given if size == -1 else size for size in numbers)
         return numbers if math.prod(numbers) == math.prod(shape) else None
+    if step.kind == "decode" and step.dtype in NIBBLES:
+        return (2 * math.prod(shape),)
     if step.kind in ("pad", "crop"):
         if len(numbers) != rank:
             return None

@@ -11,8 +11,9 @@ class Layer:
 
     name: str
     op: str
-    precision: str  # "fp32", "fp16" or "int8"
+    precision: str  # one of `PRECISIONS`
     device: str  # "cpu" or "cuda"
     macs: int = 0  # multiply-accumulates at the tuned shape
     reason: str = ""  # why the precision or the device is not the one asked for
     output_type: str = ""  # on the GPU, what the precision plan rounds its first output to
+    weight_type: str = ""  # that of its quantized weights, where it multiplies in another

@@ -10,8 +10,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from tensorkiln.engine.encoding import decode, encode
+
 Array: TypeAlias = npt.NDArray[Any]
-TransformKind: TypeAlias = Literal["reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign"]
+TransformKind: TypeAlias = Literal[
+    "reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign", "decode"
+]
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,8 @@ class Transform:
     """One step of a recipe.
 
     `numbers` is the new shape for reshape, pad (zeros at the far end) and crop (from the origin), and the
-    axes for transpose and flip. `toggle_sign` moves int8 to uint8 by adding 128, or back.
+    axes for transpose and flip. `toggle_sign` moves int8 to uint8 by adding 128, or back. `decode` gives
+    the values of the format `dtype`, from its bits.
     """
 
     kind: TransformKind
@@ -47,6 +52,8 @@ class Transform:
             case "toggle_sign":
                 toggled = np.asarray(array.view(np.uint8) ^ np.uint8(128))
                 return toggled if array.dtype == np.int8 else toggled.view(np.int8)
+            case "decode":
+                return decode(array, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,8 @@ class TensorStore(dict[str, Array]):
     """An engine's tensors, named by their content, so that equal ones are kept once."""
 
     def add(self, array: Array) -> Weight:
-        array = np.asarray(array, order="C")
+        """A format that NumPy lacks is kept as its bits."""
+        array = np.asarray(encode(array), order="C")
         digest = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode())
         digest.update(array.reshape(-1).view(np.uint8).data)
         name = digest.hexdigest()[:24]

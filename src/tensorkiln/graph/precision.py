@@ -14,7 +14,7 @@ import onnx_ir as ir
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.build import Builder
 from tensorkiln.graph.edit import take_over
-from tensorkiln.graph.quant_params import BYTES, WORDS, QuantParams
+from tensorkiln.graph.quant_params import EIGHT_BITS, WORDS, QuantParams
 from tensorkiln.graph.query import (
     ELEMENTWISE,
     INTEGER_GEMMS,
@@ -66,45 +66,52 @@ class PrecisionPlan:
 
     operands: dict[ir.Node, DType] = field(default_factory=dict)  # of each GEMM
     quantized: dict[ir.Value, QuantParams] = field(default_factory=dict)
-    half: dict[ir.Value, bool] = field(default_factory=dict)  # True where the rounding to FP16 takes place
+    half: dict[ir.Value, bool] = field(
+        default_factory=dict
+    )  # True where the rounding to half precision takes place
+    half_type: DType = DType.FLOAT16
 
     def stored(self, value: ir.Value) -> DType | None:
         if value in self.quantized:
             return self.quantized[value].dtype
-        return DType.FLOAT16 if value in self.half else DType.from_onnx(value.dtype)
+        return self.half_type if value in self.half else DType.from_onnx(value.dtype)
+
+
+def half_type(precision: str) -> DType:
+    """The 16-bit type of an engine's floats. INT8 and FP8 engines have FP16 beside their 8 bits."""
+    return DType.BFLOAT16 if precision == "bf16" else DType.FLOAT16
 
 
 def plan_precision(model: ir.Model, precision: str) -> PrecisionPlan:
-    """Unless `precision` is FP32, a tensor is FP16 where it passes between kernels on its way to a GEMM.
+    """Unless `precision` is FP32, a tensor has 16 bits where it passes between kernels towards a GEMM.
 
     It stays in FP32 inside an epilogue, and after the last GEMM, where boxes and scores need the digits.
     """
-    plan = PrecisionPlan()
+    plan = PrecisionPlan(half_type=half_type(precision))
     _plan_graph(plan, model.graph, precision != "fp32", set())
     return plan
 
 
 def simulate(model: ir.Model, precision: str) -> ir.Model:
-    """A copy of a portable graph that rounds to FP16 wherever the GPU does. Tensors keep their names."""
+    """A copy of a portable graph that rounds to 16 bits wherever the GPU does. Tensors keep their names."""
     model = model.clone()
     plan = plan_precision(model, precision)
-    for node in (node for node, dtype in plan.operands.items() if dtype == DType.FLOAT16):
+    half = plan.half_type.onnx
+    for node in (node for node, dtype in plan.operands.items() if dtype == plan.half_type):
         for slot, value in enumerate(operands(node)[:2]):
-            half_weights = (cast := producer(value, "Cast")) and required(
-                cast, 0
-            ).dtype == ir.DataType.FLOAT16
+            half_weights = (cast := producer(value, "Cast")) and required(cast, 0).dtype == half
             if is_float(value) and value not in plan.half and not half_weights:
-                node.replace_input_with(slot, _rounded(Builder.before(node), value))
+                node.replace_input_with(slot, _rounded(Builder.before(node), value, half))
     for value in (value for value, rounds in plan.half.items() if rounds):
         readers, source = list(value.uses()), value.producer()
         assert source is not None
-        take_over(value, _rounded(Builder.after(source), value), readers)
+        take_over(value, _rounded(Builder.after(source), value, half), readers)
     tidy(model)
     return model
 
 
-def _rounded(b: Builder, value: ir.Value) -> ir.Value:
-    return b("Cast", b("Cast", value, to=DType.FLOAT16.onnx), to=DType.FLOAT32.onnx)
+def _rounded(b: Builder, value: ir.Value, half: int) -> ir.Value:
+    return b("Cast", b("Cast", value, to=half), to=DType.FLOAT32.onnx)
 
 
 def _plan_graph(plan: PrecisionPlan, graph: ir.Graph, uses_half: bool, kept: set[ir.Value]) -> None:
@@ -140,28 +147,37 @@ def _plan_integers(plan: PrecisionPlan, node: ir.Node, uses_half: bool) -> None:
     """Notes which of the node's results are quantized and, for a GEMM, the type of its operands."""
     given = {plan.quantized.get(value) for value in moved_inputs(node)}
     if op(node) == "DequantizeLinear":
-        given = {QuantParams.of(node, (*BYTES, *WORDS))}
+        given = {QuantParams.of(node, (*EIGHT_BITS, *WORDS))}
     if len(given) == 1 and (params := given.pop()) is not None:
         plan.quantized.update(dict.fromkeys(filter(is_float, node.outputs), params))
     if op(node) in GEMMS:
         types = {plan.stored(value) for value in operands(node)[:2]}
         half = uses_half and not is_fp32(node, FP32_OPERANDS) and types.isdisjoint(WORDS)  # FP16 has 11 bits
-        floats = DType.FLOAT16 if half else DType.FLOAT32
-        plan.operands[node] = DType.INT8 if _has_integer_operands(plan, node) else floats
+        plan.operands[node] = _quantized_operands(plan, node) or (plan.half_type if half else DType.FLOAT32)
     elif op(node) in INTEGER_GEMMS:
         plan.operands[node] = DType.INT8
 
 
-def _has_integer_operands(plan: PrecisionPlan, node: ir.Node) -> bool:
-    """Bytes, with one scale for the data, and constant weights with at most one for each output channel."""
-    if op(node) not in WEIGHTED or (source := producer(node.inputs[1], "DequantizeLinear")) is None:
-        return False
+def _quantized_operands(plan: PrecisionPlan, node: ir.Node) -> DType | None:
+    """INT8 or FP8, if the data has one scale, and constant weights at most one for each output channel.
+
+    FP8 has no zero points to correct for, so it also multiplies two activations that have one scale each.
+    """
+    if op(node) not in WEIGHTED:
+        return None
     data, weights = (plan.quantized.get(value) for value in operands(node)[:2])
-    integers = constant(source.inputs[0])
-    if data is None or weights is None or integers is None or (op(node) == "MatMul" and integers.ndim != 2):
-        return False
-    in_bytes = data.dtype in BYTES and weights.dtype in BYTES
-    return in_bytes and data.per_tensor and weights.is_per_channel(weight_axis(node), integers.ndim)
+    if data is None or weights is None or not data.per_tensor:
+        return None
+    dtype = data.signed.dtype
+    if dtype != weights.signed.dtype or dtype not in EIGHT_BITS:
+        return None
+    if dtype.is_float and op(node) == "MatMul" and not is_weight(required(node, 1)):
+        return dtype if weights.per_tensor else None
+    source = producer(node.inputs[1], "DequantizeLinear")
+    levels = constant(source.inputs[0]) if source else None
+    if levels is None or (op(node) == "MatMul" and levels.ndim != 2):
+        return None
+    return dtype if weights.is_per_channel(weight_axis(node), levels.ndim) else None
 
 
 def _worth_rounding(plan: PrecisionPlan, graph: ir.Graph) -> dict[ir.Value, bool]:
@@ -196,7 +212,7 @@ def _reads_from_memory(
     plan: PrecisionPlan, node: ir.Node, value: ir.Value, kernels: dict[ir.Value, _Kernel]
 ) -> bool:
     if op(node) in GEMMS:
-        return plan.operands[node] == DType.FLOAT16
+        return plan.operands[node] == plan.half_type
     if op(node) in ELEMENTWISE:
         return not _is_broadcast(value, node) and kernels[value] != kernels.get(node.outputs[0])
     if op(node) == "Concat":

@@ -13,14 +13,16 @@ from tensorkiln.graph.query import QDQ, attribute, constant, op, operand, requir
 
 BYTES = (DType.INT8, DType.UINT8)
 WORDS = (DType.INT16, DType.UINT16)
+EIGHT_BITS = (*BYTES, DType.FLOAT8)
 _EMPTY_RANGE = 1e-20
 
 
 @dataclass(frozen=True)
 class QuantParams:
-    """The integer q stands for (q − zero point) × scale. There is one pair, or one for each entry of `axis`.
+    """The level q stands for (q − zero point) × scale. There is one pair, or one for each entry of `axis`.
 
-    Calibration, a cache and a model's own Q/DQ nodes all end as these.
+    Calibration, a cache and a model's own Q/DQ nodes all end as these. A level is an integer, or an FP8
+    number, whose zero point is 0.
     """
 
     dtype: DType
@@ -43,13 +45,17 @@ class QuantParams:
         if dtype is None or not np.all((scale > 0) & np.isfinite(scale)):
             return None
         zeros = np.broadcast_to(0 if zero is None else zero.reshape(-1), scale.size)
+        if dtype.is_float and (zeros.any() or not attribute(node, "saturate", 1)):
+            return None
         axis = attribute(node, "axis", 1) if scale.size > 1 else 0
-        return cls(dtype, tuple(scale.reshape(-1).tolist()), tuple(zeros.tolist()), axis)
+        return cls(dtype, tuple(scale.reshape(-1).tolist()), tuple(zeros.astype(int).tolist()), axis)
 
     @classmethod
-    def covering(cls, low: float, high: float) -> QuantParams:
-        """uint8 for a range that is never negative; else int8, with an even zero point for the GPU."""
+    def covering(cls, low: float, high: float, dtype: DType = DType.INT8) -> QuantParams:
+        """INT8 is uint8 for a range that is never negative; else its zero point is even, for the GPU."""
         low, high = min(low, 0.0), max(high, 0.0)
+        if dtype.is_float:
+            return cls(dtype, ((max(-low, high) if high - low > _EMPTY_RANGE else 1) / dtype.range[1],), (0,))
         if high - low < _EMPTY_RANGE:
             return cls(DType.UINT8, (1 / 255,), (0,))
         if -low < high / 1024:
@@ -80,7 +86,12 @@ class QuantParams:
 
     @property
     def is_symmetric(self) -> bool:
-        return not any(self.as_type(DType.INT8).zero_points)
+        return not any(self.signed.zero_points)
+
+    @property
+    def signed(self) -> QuantParams:
+        """As tensor cores read 8 bits: uint8 becomes int8."""
+        return self.as_type(DType.INT8) if self.dtype == DType.UINT8 else self
 
     def as_type(self, dtype: DType) -> QuantParams:
         """The same real values, in the signed or the unsigned type of the same width."""
@@ -99,6 +110,8 @@ class QuantParams:
 
     def quantize(self, values: Array) -> Array:
         scales, zero_points = self.arrays(values.ndim)
+        if self.dtype.is_float:
+            return self.dtype.convert(values / scales)
         return np.asarray(np.clip(np.rint(values / scales) + zero_points, *self.dtype.range), self.dtype)
 
 

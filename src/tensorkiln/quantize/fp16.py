@@ -1,4 +1,4 @@
-"""FP16: weights in half precision, and FP32 for whatever half precision cannot hold."""
+"""FP16 and BF16: weights in half precision, and FP32 for whatever half precision cannot hold."""
 
 from __future__ import annotations
 
@@ -36,10 +36,7 @@ _GUARDED = {
     FP32_OUTPUTS: "the accuracy guard keeps its result in FP32",
     FP32_OPERANDS: "the accuracy guard keeps its operands in FP32",
 }
-_LARGEST = DType.FLOAT16.range[1]
-_SAFE = _LARGEST / 2  # unseen data may go further than calibration did
-_SMALLEST = 2.0**-14  # below it, half precision loses digits
-_WHOLE = 2048
+_SAFE = 0.5  # of the largest value: unseen data may go further than calibration did
 _LARGE_WEIGHTS = 1024
 _GROWING = ("Exp", "Cosh", "Sinh", "ReduceSum", "ReduceProd", "ReduceSumSquare", "ReduceL1", "CumSum")
 _BOUNDING = ("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Sqrt", "Log")
@@ -51,7 +48,7 @@ _EXACT_READERS = ("Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "NonMaxSuppress
 
 @dataclass(frozen=True)
 class Rounding:
-    """A place where the precision plan rounds to FP16: a node's outputs, or a GEMM's operands."""
+    """A place where the precision plan rounds to 16 bits: a node's outputs, or a GEMM's operands."""
 
     node: str
     mark: str
@@ -65,17 +62,22 @@ def roundings(model: ir.Model) -> dict[str, Rounding]:
             found[f"{name(node)} (outputs)"] = Rounding(name(node), FP32_OUTPUTS)
     for node in model.graph.all_nodes():
         has_half_table = op(node) == "Gather" and is_weight(table := required(node, 0)) and table.producer()
-        if plan.operands.get(node) == DType.FLOAT16 or has_half_table:
+        if plan.operands.get(node) == plan.half_type or has_half_table:
             found[name(node)] = Rounding(name(node), FP32_OPERANDS)
     return found
 
 
-def use_half(model: ir.Model, extremes: Mapping[str, Range], undone: Iterable[Rounding] = ()) -> ir.Model:
-    """Marks what must stay in FP32, and stores the large weights of the rest in FP16.
+def use_half(
+    model: ir.Model,
+    extremes: Mapping[str, Range],
+    undone: Iterable[Rounding] = (),
+    half: DType = DType.FLOAT16,
+) -> ir.Model:
+    """Marks what must stay in FP32, and stores the large weights of the rest in the type `half`.
 
     It edits `model`, and returns it as a portable graph, whose branches are closed.
     """
-    for node, reason in unsafe_nodes(model.graph, extremes).items():
+    for node, reason in unsafe_nodes(model.graph, extremes, half).items():
         keep_fp32(node, reason)
     nodes = {name(node): node for node in model.graph.all_nodes()}
     for rounding in (each for each in undone if each.node in nodes):
@@ -90,13 +92,15 @@ def use_half(model: ir.Model, extremes: Mapping[str, Range], undone: Iterable[Ro
                 continue
             if value not in halves:
                 b = Builder.before(node, name(value))
-                halves[value] = b("Cast", array.astype(np.float16), to=DType.FLOAT32.onnx)
+                halves[value] = b("Cast", array.astype(half), to=DType.FLOAT32.onnx)
             node.replace_input_with(slot, halves[value])
     tidy(model)
     return close_branches(model)
 
 
-def unsafe_nodes(graph: ir.Graph, extremes: Mapping[str, Range]) -> dict[ir.Node, str]:
+def unsafe_nodes(
+    graph: ir.Graph, extremes: Mapping[str, Range], half: DType = DType.FLOAT16
+) -> dict[ir.Node, str]:
     """The nodes that make or read a value which half precision may not hold, each with the reason.
 
     A tensor's measured extremes decide where there are any. Otherwise squares, exponentials, sums and what
@@ -105,41 +109,43 @@ def unsafe_nodes(graph: ir.Graph, extremes: Mapping[str, Range]) -> dict[ir.Node
     wide: dict[ir.Value, str] = {}
     unsafe: dict[ir.Node, str] = {}
     for value in graph.inputs:
-        if reason := _measured(value, extremes):
+        if reason := _measured(value, extremes, half):
             wide[value] = reason
     for node in graph:
         inherited = next((wide[value] for value in variables(node) if value in wide), "")
-        own, tiny = _misfit_constant(node, large=True), _misfit_constant(node, large=False)
+        own, tiny = _misfit_constant(node, half, large=True), _misfit_constant(node, half, large=False)
         for value in filter(is_float, node.outputs):
-            reason = _measured(value, extremes) or _whole_numbers(node, extremes.get(name(value)))
+            reason = _measured(value, extremes, half) or _whole_numbers(node, extremes.get(name(value)), half)
             if name(value) not in extremes and not _is_ratio(node, wide) and not _is_fraction(node):
-                reason = reason or _may_grow(node) or ((own or inherited) if op(node) in _CARRYING else "")
+                grows = _may_grow(node) if half == DType.FLOAT16 else ""  # BF16 has the range of FP32
+                reason = reason or grows or ((own or inherited) if op(node) in _CARRYING else "")
             if reason:
                 wide[value] = own = own or reason
         if (own or inherited or tiny) and op(node) not in QDQ | SHAPE_READERS and not _runs_in_integers(node):
             unsafe[node] = own or tiny or inherited
-    return _positions(graph) | unsafe
+    return _positions(graph, half) | unsafe
 
 
-def _measured(value: ir.Value, extremes: Mapping[str, Range]) -> str:
+def _measured(value: ir.Value, extremes: Mapping[str, Range], half: DType) -> str:
     low, high = extremes.get(name(value), (0.0, 0.0))
-    peak = max(-low, high)
-    if not peak <= _SAFE:
-        return f"tensor {name(value)!r} reaches {peak:.3g}, and FP16 ends at 65504"
-    return (
-        f"tensor {name(value)!r} stays under {peak:.3g}, too small for FP16" if 0 < peak < _SMALLEST else ""
-    )
+    peak, largest, label = max(-low, high), half.range[1], half.label.upper()
+    if not peak <= _SAFE * largest:
+        return f"tensor {name(value)!r} reaches {peak:.3g}, and {label} ends at {largest:.5g}"
+    tiny = 0 < peak < half.smallest_normal
+    return f"tensor {name(value)!r} stays under {peak:.3g}, too small for {label}" if tiny else ""
 
 
-def _misfit_constant(node: ir.Node, large: bool) -> str:
+def _misfit_constant(node: ir.Node, half: DType, large: bool) -> str:
     if op(node) in QDQ or op(node) == "Resize":
         return ""
     for slot, value in enumerate(node.inputs):
         if value is not None and is_float(value) and (array := constant(value)) is not None and array.size:
             peak = max(float(array.max()), -float(array.min()))
             harmless = op(node) == "Clip" or (op(node) in WEIGHTED and slot == 2 and peak < 1)
-            if not harmless and (not peak <= _LARGEST if large else 0 < peak < _SMALLEST):
-                return f"its constant {name(value)!r} reaches {peak:.3g}, which FP16 cannot hold"
+            if not harmless and (not peak <= half.range[1] if large else 0 < peak < half.smallest_normal):
+                return (
+                    f"its constant {name(value)!r} reaches {peak:.3g}, which {half.label.upper()} cannot hold"
+                )
     return ""
 
 
@@ -152,14 +158,15 @@ def _may_grow(node: ir.Node) -> str:
     return ""
 
 
-def _whole_numbers(node: ir.Node, extremes: Range | None) -> str:
-    if extremes is not None and max(map(abs, extremes)) <= _WHOLE / 2:
+def _whole_numbers(node: ir.Node, extremes: Range | None, half: DType) -> str:
+    most, label = round(2 / half.epsilon), half.label.upper()
+    if extremes is not None and max(map(abs, extremes)) <= most / 2:
         return ""
     source = node.inputs[0] if op(node) == "Cast" else None
     counts = op(node) == "Range" or (
         source is not None and source.dtype in (ir.DataType.INT32, ir.DataType.INT64)
     )
-    return f"{name(node)!r} gives whole numbers, which FP16 holds only up to {_WHOLE}" if counts else ""
+    return f"{name(node)!r} gives whole numbers, which {label} holds only up to {most}" if counts else ""
 
 
 def _is_ratio(node: ir.Node, wide: Mapping[ir.Value, str]) -> bool:
@@ -181,8 +188,8 @@ def _runs_in_integers(node: ir.Node) -> bool:
     return op(node) in WEIGHTED and all(producer(value, "DequantizeLinear") for value in node.inputs[:2])
 
 
-def _positions(graph: ir.Graph) -> dict[ir.Node, str]:
-    """The arithmetic that leads to an index, a phase or a box to suppress, where 11 bits are too few."""
+def _positions(graph: ir.Graph, half: DType) -> dict[ir.Node, str]:
+    """The arithmetic that leads to an index, a phase or a box to suppress, where 16 bits are too few."""
     found: dict[ir.Node, str] = {}
 
     def arithmetic_inputs(node: ir.Node) -> list[ir.Value]:
@@ -197,6 +204,8 @@ def _positions(graph: ir.Graph) -> dict[ir.Node, str]:
         to_integer = op(node) == "Cast" and attribute(node, "to", 0) in (ir.DataType.INT32, ir.DataType.INT64)
         if not (to_integer or op(node) in _EXACT_READERS) or not is_float(node.inputs[0]):
             continue
-        reason = f"it computes positions for {name(node)!r}, which need more digits than FP16 has"
+        reason = (
+            f"it computes positions for {name(node)!r}, which need more digits than {half.label.upper()} has"
+        )
         found.update(dict.fromkeys(ancestors(node.outputs, arithmetic_inputs), reason))
     return found

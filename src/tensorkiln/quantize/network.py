@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensorkiln.backends.cpu import compile_model
+from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.errors import OptionError, did_you_mean
 from tensorkiln.graph import Builder, tidy
 from tensorkiln.graph.branches import behind_gates
@@ -49,6 +50,7 @@ class Network:
     macs: dict[str, int]  # of every weighted node
     stays_float: dict[str, str]  # weighted nodes that are not to run in integers, and why
     unreached: frozenset[str]  # tensors in a branch of an If that no sample takes
+    dtype: DType = DType.INT8  # that its layers are quantized to: INT8 or FP8
 
     @property
     def candidates(self) -> list[str]:
@@ -122,13 +124,15 @@ def pin_layers(model: ir.Model, patterns: Sequence[str]) -> None:
             keep_fp32(node, "named in keep_float")
 
 
-def survey(model: ir.Model, feeds: Feeds | None, data: Iterable[Group] | None = None) -> Network:
+def survey(
+    model: ir.Model, feeds: Feeds | None, data: Iterable[Group] | None = None, dtype: DType = DType.INT8
+) -> Network:
     """With `data`, a branch of an If has the shapes of the first sample that takes it."""
     shapes = measure_shapes(model, feeds)
     unreached = frozenset() if data is None else _measure_branches(model, data, shapes)
     weighted = [node for node in model.graph if op(node) in WEIGHTED]
     network = Network(
-        model, shapes, {}, {name(node): _macs(node, shapes) for node in weighted}, {}, unreached
+        model, shapes, {}, {name(node): _macs(node, shapes) for node in weighted}, {}, unreached, dtype
     )
     pooled: set[ir.Value] = set()
     for node in model.graph:
@@ -145,7 +149,11 @@ def survey(model: ir.Model, feeds: Feeds | None, data: Iterable[Group] | None = 
             continue
         network.layers[layer.name] = layer
         if layer.output in pooled:
-            network.stays_float[layer.name] = "it follows a global pool, and is too small to gain from INT8"
+            network.stays_float[layer.name] = (
+                f"it follows a global pool, and is too small to gain from {dtype.label.upper()}"
+            )
+        elif dtype.is_float and layer.groups > 1 and layer.weight.shape[1] == 1:
+            network.stays_float[layer.name] = "it is depthwise, so it has no GEMM for FP8 to speed up"
     return network
 
 

@@ -15,9 +15,11 @@ import onnx_ir as ir
 
 from tensorkiln.backends.cpu import compile_model
 from tensorkiln.engine.atomic import require_writable
+from tensorkiln.engine.dtypes import PRECISIONS, QUANTIZED_PRECISIONS, DType
 from tensorkiln.engine.errors import BuildError, CalibrationError, InputError, ModelError
 from tensorkiln.engine.progress import warn
 from tensorkiln.graph.branches import behind_gates, close_branches, open_branches
+from tensorkiln.graph.precision import half_type
 from tensorkiln.graph.query import name
 from tensorkiln.options import BuildOptions, Range
 from tensorkiln.quantize.accuracy.budget import allowed_drop, checked_metric, enforce
@@ -80,8 +82,8 @@ def apply_precision(
             Runner(gpu=gpu, shapes=options.shapes),
         )
         with _owning_failures(source, samples):
-            calibrates = precision == "int8" and not quantized
-            result = job.int8() if calibrates else job.as_given(precision, quantized)
+            calibrates = precision in QUANTIZED_PRECISIONS and not quantized
+            result = job.calibrated(precision) if calibrates else job.as_given(precision, quantized)
         used_images = any(sample.image for sample in samples.all)
         return dataclasses.replace(result, sample=samples.first_feeds(), used_images=used_images)
 
@@ -116,7 +118,7 @@ class _Job:
     runner: Runner
 
     def as_given(self, precision: str, quantized: bool) -> PrecisionResult:
-        """FP32, FP16, and models with their own scales: there are no ranges to choose."""
+        """FP32, FP16, BF16, and models with their own scales: there are no ranges to choose."""
         options, model = self.options, self.model.clone()
         if quantized:
             restate(model)
@@ -125,7 +127,7 @@ class _Job:
         if quantized and (options.calibration is not None or options.cache is not None or options.ranges):
             warn("The model is quantized already and keeps its own scales. Data only serves to measure it.")
         elif options.cache is not None:
-            warn(f"{cache.describe(options.cache)} is neither read nor written: it is for INT8 builds.")
+            warn(f"{cache.describe(options.cache)} is neither read nor written: it is for INT8 and FP8.")
         if precision == "fp32":
             return PrecisionResult(
                 close_branches(model), precision, {"accuracy": {"measured": False}, "calibration": None}
@@ -136,35 +138,40 @@ class _Job:
             groups = counted(self.samples, self.samples.all, self.options.progress, 0)
             runner, runs = self.runner.sized_for(network), self.samples.runs(self.samples.all)
             extremes = Observer(self.model, Watch(), runner).observe(groups, runs).extremes
-            head = options.head if precision == "int8" else None  # FP16 is held to the scores' own aim
+            head = (
+                options.head if precision in QUANTIZED_PRECISIONS else None
+            )  # FP16 is held to the scores' own aim
             judge = Judge.choosing(self.model, self.samples, runner, (), options.task, head)
-        guard, places = self._half_guard(network, model, extremes, judge)
+        guard, places = self._half_guard(network, model, extremes, judge, half := half_type(precision))
         moved, accuracy = enforce(guard, options.max_drop)
         if accuracy["measured"]:
             accuracy["kept_in_fp32"] = _nodes_of(place for key, place in places.items() if key in moved)
         if moved and moved == guard.layers:
-            warn("Nothing runs in FP16: no layer met the accuracy budget. The engine's layers are in FP32.")
+            warn(
+                f"Nothing runs in {half.label.upper()}: no layer met the accuracy budget, so all are in FP32."
+            )
         calibration = self._ranges_report(extremes, extremes) | {"source": "data"} if extremes else None
         return PrecisionResult(
             guard.model(moved), precision, {"accuracy": accuracy, "calibration": calibration}
         )
 
-    def int8(self) -> PrecisionResult:
-        options, samples = self.options, self.samples
+    def calibrated(self, precision: str) -> PrecisionResult:
+        """INT8 and FP8."""
+        options, samples, label = self.options, self.samples, precision.upper()
         table = cache.read_table(options.cache)
         if not samples.all and table is None and not options.ranges:
             lacking = (
                 f" {cache.describe(options.cache)} is absent or empty." if options.cache is not None else ""
             )
             raise CalibrationError(
-                f"INT8 needs calibration data, a calibration cache or a model with Q/DQ nodes.{lacking}",
+                f"{label} needs calibration data, a calibration cache or a model with Q/DQ nodes.{lacking}",
                 hint="Give sample inputs with calibration= (--calib), or build in fp16, which needs none.",
             )
         cache_path = None
         if table is None and samples.all and isinstance(options.cache, str | os.PathLike):
             require_writable(cache_path := Path(options.cache).expanduser())
         fitted = samples.groups(set_aside(samples.all)[0]) if samples.all else None
-        network = survey(self.model, samples.first_feeds(), fitted)
+        network = survey(self.model, samples.first_feeds(), fitted, PRECISIONS[precision])
         if missed := [key for key, reason in network.stays_float.items() if reason == UNREACHED]:
             warn(
                 f"Calibration never takes the branch of an If that holds {missed[0]!r}, so {len(missed)} "
@@ -184,7 +191,7 @@ class _Job:
             return use_half(emit(network, calibration.plan, integers, reasons), calibration.extremes, undone)
 
         undone: list[Rounding] = []
-        guard = self._guard(network, "int8", network.by_input(layers), make, judge)
+        guard = self._guard(network, precision, network.by_input(layers), make, judge)
         if not behind_gates(self.model.graph):  # a branch has to be put back whole, with no If added to it
             replay = functools.partial(make_replay, network, calibration.plan, guard.units)
             guard = dataclasses.replace(guard, replay=replay)
@@ -207,29 +214,34 @@ class _Job:
         accuracy["kept_in_fp32"] = _nodes_of(undone)
         if moved == layers:
             why = "none met the accuracy budget" if layers else "the model has none that can"
-            warn(f"No layer runs in INT8: {why}. The engine's layers are in float.")
+            warn(f"No layer runs in {label}: {why}. The engine's layers are in float.")
         report = {"method": options.method if judge else table and table.method, **calibration.report}
         report |= self._ranges_report(calibration.ranges, calibration.extremes)
         content = format_cache(report["ranges"], options.method, report["inputs"])
         return PrecisionResult(
             guard.model(moved),
-            "int8",
+            precision,
             {"accuracy": accuracy, "calibration": report},
             new_cache=(cache_path, content) if cache_path else None,
         )
 
     def _half_guard(
-        self, network: Network, model: ir.Model, extremes: Mapping[str, Range], judge: Judge | None
+        self,
+        network: Network,
+        model: ir.Model,
+        extremes: Mapping[str, Range],
+        judge: Judge | None,
+        half: DType = DType.FLOAT16,
     ) -> tuple[Guard, dict[str, Rounding]]:
-        """A guard over the places where `model` would be rounded to FP16, and those places."""
-        plain = use_half(model.clone(), extremes)
+        """A guard over the places where `model` would be rounded to 16 bits, and those places."""
+        plain = use_half(model.clone(), extremes, half=half)
         places = roundings(plain)
 
         def make(rounded: Layers) -> ir.Model:
             undone = [place for key, place in places.items() if key not in rounded]
-            return use_half(model.clone(), extremes, undone) if undone else plain
+            return use_half(model.clone(), extremes, undone, half) if undone else plain
 
-        return self._guard(network, "fp16", [frozenset([key]) for key in places], make, judge), places
+        return self._guard(network, half.label, [frozenset([key]) for key in places], make, judge), places
 
     def _guard(
         self,
@@ -240,7 +252,7 @@ class _Job:
         judge: Judge | None,
     ) -> Guard:
         def polish(model: ir.Model, integers: Layers) -> ir.Model | None:
-            if (precision, self.options.method) != ("int8", "auto"):
+            if precision not in QUANTIZED_PRECISIONS or self.options.method != "auto":
                 return None
             runner = self.runner.sized_for(network)
             return correct_biases(network, model, integers, self.samples, runner, self.options.progress)

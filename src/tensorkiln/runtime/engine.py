@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from tensorkiln.engine.atomic import require_writable
+from tensorkiln.engine.dtypes import QUANTIZED_PRECISIONS
 from tensorkiln.engine.errors import (
     DeviceError,
     InputError,
@@ -198,7 +199,7 @@ class Engine:
                 raise InputError(
                     f"out is a {type(out).__name__}.", "Pass a dict from output names to arrays."
                 )
-            if isinstance(executor, CpuProgram) and self._data.precision == "int8":
+            if isinstance(executor, CpuProgram) and self._data.precision in QUANTIZED_PRECISIONS:
                 require_numbers(feeds, self._data.report)
             if self._range_check.pending:
                 self._range_check.look(feeds, stream, self._device)

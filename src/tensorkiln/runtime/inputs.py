@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.engine.dtypes import QUANTIZED_PRECISIONS
 from tensorkiln.engine.errors import InputError, MissingDependencyError, did_you_mean
 from tensorkiln.engine.memory import require_host_memory
 from tensorkiln.engine.schema import NOT_TENSORS, TensorSpec
@@ -208,7 +209,7 @@ def describe_shape(spec: TensorSpec) -> str:
 
 
 def require_numbers(feeds: Mapping[str, Any], report: Mapping[str, Any]) -> None:
-    """Refuses NaN, and in INT8 an infinity, which quantizing would hide.
+    """Refuses NaN, and in INT8 or FP8 an infinity, which quantizing would hide.
 
     An additive attention mask may hold -inf. It is told by its largest value, which is 0, or, if it also
     holds a bias, by a masking value in its calibrated range.
@@ -216,7 +217,11 @@ def require_numbers(feeds: Mapping[str, Any], report: Mapping[str, Any]) -> None
     for name, array in _floats(feeds):
         if np.isnan(most := array.max()):
             raise _not_a_number(name, "NaN", np.isnan(array))
-        if report["precision"] == "int8" and most != 0 and (most == np.inf or array.min() == -np.inf):
+        if (
+            report["precision"] in QUANTIZED_PRECISIONS
+            and most != 0
+            and (most == np.inf or array.min() == -np.inf)
+        ):
             low, _ = ((report.get("calibration") or {}).get("inputs") or {}).get(name, (0, 0))
             if most == np.inf or low > _MASKING:
                 raise _not_a_number(name, "an infinity", np.isinf(array))

@@ -50,7 +50,7 @@ class RangeCheck:
             found = report["calibration"]["inputs"].items()  # an engine need not have been calibrated
             self._ranges = {name: (float(low), float(high)) for name, (low, high) in found}
         self._margin = _MARGIN
-        if report.get("precision") == "fp16":
+        if report.get("precision") in ("fp16", "bf16"):
             self._margin = _FP16_MARGIN
             self._ranges = {name: span for name, span in self._ranges.items() if span[0] < span[1]}
         self.pending = bool(self._ranges)

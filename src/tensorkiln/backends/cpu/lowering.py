@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-import numpy as np
 import onnx_ir as ir
 
-from tensorkiln.backends.cpu import activations, custom_operators, gemm, integer_operators, saturation
+from tensorkiln.backends.cpu import (
+    activations,
+    custom_operators,
+    encoded_weights,
+    gemm,
+    integer_operators,
+    saturation,
+)
 from tensorkiln.backends.cpu.builder import CpuBuilder
 from tensorkiln.backends.portable import pack_graph
 from tensorkiln.engine.cpu_plan import CpuPlan, OperatorCall, Session
+from tensorkiln.engine.dtypes import HALVES, DType
 from tensorkiln.engine.layers import Layer
 from tensorkiln.engine.weights import Array, TensorStore
 from tensorkiln.graph import tidy
@@ -19,7 +26,7 @@ from tensorkiln.graph.branches import close_branches, open_branches, with_branch
 from tensorkiln.graph.build import Builder
 from tensorkiln.graph.edit import remove
 from tensorkiln.graph.pipeline import for_onnx_runtime
-from tensorkiln.graph.precision import REASON
+from tensorkiln.graph.precision import REASON, PrecisionPlan, plan_precision
 from tensorkiln.graph.query import constant, is_op, producer
 from tensorkiln.runtime.cpu import CpuProgram, signed_weights_are_exact
 
@@ -51,11 +58,12 @@ def lower(model: ir.Model, store: TensorStore, *, integers: bool = True) -> CpuP
             else step
             for step, other in zip(found, signed, strict=True)
         ]
+    plan = plan_precision(model, "fp32")
     return CpuPlan(
         steps=tuple(found),
         outputs=tuple(value.name or "" for value in model.graph.outputs),
         layers=tuple(
-            _layer(node, node.name in in_integers, notes.get(node.name, {}))
+            _layer(node, node.name in in_integers, notes.get(node.name, {}), plan)
             for outer in model.graph
             for node in with_branches(outer)
             if _is_layer(node)
@@ -96,7 +104,10 @@ def _lower(
                 in_integers.update(each.name for each in rewrite(b, node))
         for node in reversed(list(model.graph)):
             remove(node)
-    if _unshare_dequantizers(model.graph) or rewrites or own:
+    has_weights, encoded = bool(b.recipes), list(filter(encoded_weights.is_encoded_weight, model.graph))
+    for node in encoded:
+        encoded_weights.decode_weight(b, node)
+    if _unshare_dequantizers(model.graph) or rewrites or own or encoded:
         tidy(model)
     recipes = {value.name or "": recipe for value, recipe in b.recipes.items()}
     model = close_branches(model)
@@ -105,7 +116,7 @@ def _lower(
     steps = [
         Session(pack_graph(each, store, recipes)) if isinstance(each, ir.Model) else each for each in pieces
     ]
-    return steps, in_integers, bool(recipes)
+    return steps, in_integers, has_weights
 
 
 def _unshare_dequantizers(graph: ir.Graph) -> bool:
@@ -128,16 +139,20 @@ def _is_layer(node: ir.Node) -> bool:
     return node.op_type not in ("QuantizeLinear", "DequantizeLinear")
 
 
-def _has_half_weights(node: ir.Node) -> bool:
+def _float_type(node: ir.Node) -> DType:
+    """That of its weights, where they are stored in half precision."""
     casts = (producer(value, "Cast") for value in node.inputs)
     weights = (constant(cast.inputs[0]) for cast in casts if cast is not None)
-    return any(weight is not None and weight.dtype == np.float16 for weight in weights)
+    types = {weight.dtype.name for weight in weights if weight is not None}
+    return next(filter(types.__contains__, HALVES), DType.FLOAT32)
 
 
-def _layer(node: ir.Node, integer: bool, notes: Mapping[str, str]) -> Layer:
-    precision = "int8" if integer else "fp16" if _has_half_weights(node) else "fp32"
-    reason = "" if integer else notes.get(REASON, "")
-    return Layer(node.name or "", node.op_type, precision, "cpu", reason=reason)
+def _layer(node: ir.Node, integer: bool, notes: Mapping[str, str], plan: PrecisionPlan) -> Layer:
+    """FP8 is simulated: its values are exact in FP32, and so are their products."""
+    in_fp8 = plan.operands.get(node) == DType.FLOAT8
+    dtype = DType.INT8 if integer else DType.FLOAT8 if in_fp8 else _float_type(node)
+    reason = "" if dtype.bits == 8 else notes.get(REASON, "")
+    return Layer(node.name or "", node.op_type, dtype.label, "cpu", reason=reason)
 
 
 def _forget_dimension_names(graph: ir.Graph) -> None:

@@ -25,7 +25,7 @@ from tensorkiln.engine.cuda_plan import (
     Scratch,
     Task,
 )
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import ENCODED, HALVES, DType
 from tensorkiln.engine.errors import BuildError
 from tensorkiln.engine.sizes import Formula, Operator, Size
 from tensorkiln.engine.weights import TensorStore
@@ -85,6 +85,11 @@ class Assembler:
             inputs = [*inputs, self._dimensions.owner(dim)]
 
     def _port(self, stored: Stored, found: Sequence[Expr] = ()) -> Port:
+        if stored.dtype in ENCODED:
+            raise BuildError(
+                f"Tensor {stored.name!r} would pass between the GPU and the CPU as {stored.dtype}.",
+                hint="--strict names the layers that have no GPU kernel. Cut the model there.",
+            )
         places = tuple(found.index(size) if is_counted(size) else -1 for size in stored.shape)
         shape = tuple(map(self._size, stored.shape))
         return Port(stored.name, stored.dtype, shape, places if is_counted(*stored.shape) else ())
@@ -142,7 +147,9 @@ def precision_of(step: Step) -> DType:
     if step.macs != 0:
         return step.precision
     types = {stored.dtype for stored in step.reads() if stored.recipe is None}
-    return DType.FLOAT16 if DType.FLOAT16 in types else DType.INT8 if types == {DType.INT8} else DType.FLOAT32
+    if types in ({DType.INT8}, {DType.FLOAT8}):
+        return types.pop()
+    return next(filter(types.__contains__, HALVES), DType.FLOAT32)
 
 
 def _limits(program: Program) -> dict[Expr, str]:

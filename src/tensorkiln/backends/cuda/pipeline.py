@@ -15,6 +15,7 @@ from tensorkiln.backends.cuda.autotune.tuner import Autotuner
 from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.compile.compiler import cuda_version_of
 from tensorkiln.backends.cuda.ir.printer import format_program
+from tensorkiln.backends.cuda.ir.scalar import walk
 from tensorkiln.backends.cuda.ir.steps import Gemm, Program, Step
 from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
 from tensorkiln.backends.cuda.lowering.partition import CpuPart, GpuPart, extract, partition
@@ -25,10 +26,10 @@ from tensorkiln.backends.cuda.passes.epilogue_folding import fold_epilogues
 from tensorkiln.backends.cuda.passes.fusion import alternate_directions, fuse_epilogues
 from tensorkiln.backends.cuda.passes.memory_planning import Arena, fit_arena, refusal
 from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_siblings
-from tensorkiln.backends.cuda.targets import Target, find_target
+from tensorkiln.backends.cuda.targets import Target, find_target, require_formats
 from tensorkiln.backends.dump import Dump
 from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment, Kernel
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import PRECISIONS, DType
 from tensorkiln.engine.errors import BuildError, OutOfMemoryError
 from tensorkiln.engine.layers import Layer
 from tensorkiln.engine.progress import warn
@@ -47,7 +48,7 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     alternate_directions,
     fold_epilogues,  # last, since it hides the scales and zero points that the others look for
 )
-_PRECISIONS = {DType.UINT8: DType.INT8, DType.INT8: DType.INT8, DType.FLOAT16: DType.FLOAT16}
+_PRECISIONS = {DType.UINT8: DType.INT8} | {dtype: dtype for dtype in PRECISIONS.values()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +79,7 @@ def compile_plan(
     if options.strict:
         _refuse_cpu_layers(parts)
     steps = [step for program in arenas for step in program.steps]
+    require_formats(gpu, (value.dtype for step in steps for value in walk(*step.roots())))
     on_tensor_cores = any(isinstance(step, Gemm) and step.precision != DType.FLOAT32 for step in steps)
     if on_tensor_cores and (missing := nvrtc.missing_nvrtc(gpu)):
         warn(missing)
@@ -221,7 +223,7 @@ def _gpu_layers(part: GpuPart, plan: PrecisionPlan) -> dict[str, Layer]:
             precision, macs = part.program.gemms[key]
         elif is_fp32(node, FP32_OUTPUTS):
             precision = DType.FLOAT32
-        unexplained = precision == DType.INT8 and not is_fp32(node, FP32_OUTPUTS)
+        unexplained = precision.bits == 8 and not is_fp32(node, FP32_OUTPUTS)
         reason = "" if unexplained else node.metadata_props.get(REASON, "")
         layers[key] = Layer(key, node.op_type, precision.label, "cuda", macs, reason, stored.label)
     return layers

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from tensorkiln.engine.cuda_plan import PTX_ARCH, PTX_TARGET
+from tensorkiln.engine.dtypes import PRECISIONS, DType
 from tensorkiln.engine.errors import MissingDependencyError, OptionError
 
 NEWEST_CUDA = 13
 _TRITONS = ("triton", "pytorch-triton", "triton-windows")  # the distributions that hold it
+_FIRST_ARCH = {DType.BFLOAT16: 80, DType.FLOAT8: 89}  # that has the format
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,17 @@ def find_target(name: str, cuda_version: int | None = None) -> Target:
         )
     newest = min(cuda_version or NEWEST_CUDA, NEWEST_CUDA)
     return replace(target, cuda_version=max(newest, target.oldest_cuda))
+
+
+def require_formats(target: Target, dtypes: Iterable[DType]) -> None:
+    lacking = {dtype for dtype, arch in _FIRST_ARCH.items() if target.arch < arch}
+    if lacking and (dtype := next(filter(lacking.__contains__, dtypes), None)):
+        *others, last = (key for key, each in PRECISIONS.items() if each not in lacking)
+        raise OptionError(
+            f"{target.name} has no {dtype.label.upper()}, which needs sm_{_FIRST_ARCH[dtype]} or later.",
+            hint=f"For this target, build the float model with --precision {', '.join(others)} or {last}. "
+            f"Or use --device cpu, which simulates {dtype.label.upper()}.",
+        )
 
 
 def nearest_target(name: str, cuda_version: int = NEWEST_CUDA) -> str:

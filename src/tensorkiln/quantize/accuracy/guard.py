@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
+from tensorkiln.engine.dtypes import QUANTIZED_PRECISIONS
 from tensorkiln.engine.progress import Progress
 from tensorkiln.graph.precision import simulate
 from tensorkiln.graph.query import name, producer, required
@@ -133,7 +134,10 @@ class Guard:
 
         def fits(layers: Layers) -> bool:
             arithmetic = 1 - self.network.share(self.layers - layers - self._stranded(layers))
-            return self.precision != "int8" or max(arithmetic, self.network.time_share(layers)) <= _ALLOWANCE
+            return (
+                self.precision not in QUANTIZED_PRECISIONS
+                or max(arithmetic, self.network.time_share(layers)) <= _ALLOWANCE
+            )
 
         if not any(fits(moved | unit) for unit in self.units if not unit <= moved):
             return []
@@ -199,7 +203,8 @@ class Guard:
             verdicts = self.judge.replay(replay.model, list(map(replay.feeds, units)), samples)
         else:
             models = (
-                m if self.precision == "int8" else simulate(m, self.precision) for m in map(self.make, units)
+                m if self.precision in QUANTIZED_PRECISIONS else simulate(m, self.precision)
+                for m in map(self.make, units)
             )
             verdicts = map(functools.partial(self.judge.measure, samples=samples), models)
         return (verdict.noise for verdict in verdicts)

@@ -37,6 +37,7 @@ from tensorkiln.quantize.runner import Runner
 T = TypeVar("T")
 
 _MOST_FOR_MOMENTS = 256  # samples. The patches are a fixed number, so more would each give only a few
+_FP8_HEADROOM = 2  # for values that calibration did not see. It costs no digits
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Calibrator:
             )
         if unranged and len(unranged) == len(self._needed()):
             raise CalibrationError(
-                "No layer's input has a usable range, so nothing can run in INT8.",
+                "No layer's input has a usable range, so nothing can be quantized.",
                 hint="Give calibration data, or ranges for the tensors that the layers read.",
             )
         reasons = {key: f"tensor {tensor!r} has no usable range" for key, tensor in unranged.items()}
@@ -81,7 +82,8 @@ class Calibrator:
         cached = self._table_ranges(strict=False)
         given = cache.match(graph, self.options.ranges)
         placement = place(network, frozenset(network.candidates))
-        families = find_families(network, {*given, *judged_tensors(graph)}) if method == "auto" else []
+        equalizes = method == "auto" and not network.dtype.is_float  # FP8's error does not depend on a scale
+        families = find_families(network, {*given, *judged_tensors(graph)}) if equalizes else []
         fitted, held = self._observe(samples, list(placement.readers), families)
         inputs = self._by_layer(lambda key: LayerInputs.of(fitted.moments.pop(key)), list(fitted.moments))
         everything = Statistics(
@@ -106,6 +108,9 @@ class Calibrator:
             plan = self._plan(storage, {})
         elif method != "auto" or stale:
             plan = self._plan(Storage(ranges | cache.complete(graph, ranges)), inputs)
+        elif not equalizes:
+            roomy = {key: (_FP8_HEADROOM * low, _FP8_HEADROOM * high) for key, (low, high) in ranges.items()}
+            plan = self._plan(Storage(roomy | given), inputs)
         else:
             equalizer = Equalizer(network, placement, families, inputs)
             recipes = recipes_for(judge.task, len(samples.all))
@@ -195,7 +200,7 @@ class Calibrator:
             layer = self.network.layers[key]
             factors = storage.factors.get(name(layer.data), np.ones(1, np.float32))
             offsets = storage.offsets.get(name(layer.data), np.zeros(1, np.float32))
-            return quantize_weights(layer, factors, offsets, inputs.get(key))
+            return quantize_weights(layer, factors, offsets, inputs.get(key), self.network.dtype)
 
         return Quantization(storage, self._by_layer(rounded, self.network.candidates))
 
@@ -221,7 +226,8 @@ class Calibrator:
         if not listed or len(missing) > (0 if strict else len(needed) // 2):
             raise CalibrationError(
                 f"{cache.describe(self.options.cache)} lacks {len(missing)} of the {len(needed)} tensors "
-                f"that INT8 needs: {_some(missing)}. It has {_some([*table.ranges, *table.unusable])}.",
+                f"that {self.network.dtype.label.upper()} needs: {_some(missing)}. "
+                f"It has {_some([*table.ranges, *table.unusable])}.",
                 hint="It seems to be of another model. Remove it and build with calibration data, or name "
                 "the layers that read those tensors in keep_float.",
             )

@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.weights import Array
 from tensorkiln.quantize.calibrate.statistics import Moments
 from tensorkiln.quantize.layers import WeightedLayer
@@ -63,35 +64,46 @@ class LayerInputs:
         return cls(moments.mean, variance, residual, (lower / pivots[..., None, :]).astype(np.float32))
 
 
-def weight_scales(matrix: Array) -> Array:
+def weight_scales(matrix: Array, dtype: DType = DType.INT8) -> Array:
     """[group, output channel, 1]. A filter of zeros is exact at any scale, and takes the layer's largest."""
-    scales = np.abs(matrix).max(axis=2, keepdims=True) / np.float32(127)
+    scales = np.abs(matrix).max(axis=2, keepdims=True) / np.float32(dtype.range[1])
     live = scales > _SMALLEST_SCALE
     return np.where(live, scales, scales.max() if live.any() else np.float32(2**-16))
 
 
 def quantize_weights(
-    layer: WeightedLayer, factors: Array, offsets: Array, inputs: LayerInputs | None
+    layer: WeightedLayer,
+    factors: Array,
+    offsets: Array,
+    inputs: LayerInputs | None,
+    dtype: DType = DType.INT8,
 ) -> QuantizedWeights:
     """For data stored as (value − offset) / factor. Without `inputs`, each weight goes to the nearest."""
     columns = layer.per_column(factors).astype(np.float32)
     matrix = layer.matrix() * columns
-    scales = weight_scales(matrix)
+    scales = weight_scales(matrix, dtype)
     if inputs is None or inputs.lower is None or inputs.residual is None:
-        integers = np.rint(matrix / scales)
+        integers = _nearest(matrix / scales, dtype)
     else:
         factors = np.broadcast_to(columns, (len(matrix), 1, matrix.shape[2]))
-        integers, scales = _round_best(matrix, scales, factors, inputs.lower, inputs.residual)
+        integers, scales = _round_best(matrix, scales, factors, inputs.lower, inputs.residual, dtype)
     exact = matrix / scales
     shift = np.zeros(scales.size, np.float32)
     if inputs is not None:
         means = ((inputs.mean[:, None] - layer.per_column(offsets)) / columns).astype(np.float32)
         shift = ((exact - integers) @ means.swapaxes(1, 2) * scales).reshape(-1)
-    return QuantizedWeights(layer.from_matrix(integers.astype(np.int8)), scales.reshape(-1), shift)
+    return QuantizedWeights(layer.from_matrix(integers.astype(dtype)), scales.reshape(-1), shift)
+
+
+def _nearest(levels: Array, dtype: DType) -> Array:
+    """The nearest values of INT8 or FP8, still as floats."""
+    if dtype.is_float:
+        return dtype.convert(levels).astype(levels.dtype)
+    return np.asarray(np.minimum(np.maximum(np.rint(levels), -127), 127))
 
 
 def _round_best(
-    matrix: Array, scales: Array, factors: Array, lower: Array, residual: Array
+    matrix: Array, scales: Array, factors: Array, lower: Array, residual: Array, dtype: DType
 ) -> tuple[Array, Array]:
     """Rounds each filter at several scales, and returns the integers and the scale that change it least.
 
@@ -102,7 +114,9 @@ def _round_best(
     steps = np.arange(count, dtype=np.float32)
     tried = scales[:, None] * (1 + _SCALE_STEP * np.ceil(steps / 2) * (-1) ** steps)[:, None, None]
     exact = (matrix[:, None] / tried).reshape(groups, -1, columns)
-    integers, misses = (part.reshape(groups, count, rows, -1) for part in _compensate(exact, factors, lower))
+    integers, misses = (
+        part.reshape(groups, count, rows, -1) for part in _compensate(exact, factors, lower, dtype)
+    )
     errors = (
         np.square(misses) @ (residual[:, None] / factors**2)[..., None] * np.square(tried, dtype=np.float64)
     )
@@ -110,7 +124,7 @@ def _round_best(
     return np.take_along_axis(integers, best, 1)[:, 0], np.take_along_axis(tried, best, 1)[:, 0]
 
 
-def _compensate(exact: Array, factors: Array, lower: Array) -> tuple[Array, Array]:
+def _compensate(exact: Array, factors: Array, lower: Array, dtype: DType) -> tuple[Array, Array]:
     """Rounds the columns from last to first. Each makes up for the errors of those correlated with it.
 
     Returns the integers, and how far each lies from the number that it was rounded from.
@@ -134,7 +148,7 @@ def _compensate(exact: Array, factors: Array, lower: Array) -> tuple[Array, Arra
             here, later = slice(column, column + 1), slice(column + 1, end)
             target = carry[:, :, here, later] @ errors[:, :, later]
             target += wanted[:, :, column - start, None]
-            integers[:, :, here] = np.minimum(np.maximum(np.rint(target), -127), 127)
+            integers[:, :, here] = _nearest(target, dtype)
             np.subtract(weights[:, :, here], integers[:, :, here], out=errors[:, :, here])
             np.subtract(target, integers[:, :, here], out=misses[:, :, here])
     return by_row(integers), by_row(misses)

@@ -62,7 +62,7 @@ def round_trip(before: ir.Node, value: ir.Value, params: QuantParams, stem: str)
 
 
 def set_integer_weights(node: ir.Node, integers: Array, scales: Array, axis: int) -> None:
-    b, zeros = Builder.before(node, f"{name(node)}/weight"), np.zeros(len(scales), np.int8)
+    b, zeros = Builder.before(node, f"{name(node)}/weight"), np.zeros(len(scales), integers.dtype)
     node.replace_input_with(1, b("DequantizeLinear", integers, scales.astype(np.float32), zeros, axis=axis))
 
 

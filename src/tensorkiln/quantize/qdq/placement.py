@@ -33,8 +33,10 @@ class Placement:
 def place(network: Network, layers: frozenset[str], ranged: Container[str] | None = None) -> Placement:
     """Quantizes the data of `layers`, as early as costs no accuracy. Only tensors in `ranged` have a range.
 
-    Nothing is quantized inside a run of elementwise operators, nor on the way to a float output.
+    Nothing is quantized inside a run of elementwise operators, nor on the way to a float output. FP8 has too
+    few digits for a residual or an average, so only its layers read it, and operators that move values.
     """
+    coarse = network.dtype.is_float
     graph = network.model.graph
     nodes = {network.layers[key].node for key in layers}
     feeding = upstream(network.layers[key].data for key in layers)
@@ -44,7 +46,7 @@ def place(network: Network, layers: frozenset[str], ranged: Container[str] | Non
         return ranged is None or name(value) in ranged
 
     def passes_on(node: ir.Node, value: ir.Value) -> bool:
-        averages = op(node) in ("AveragePool", "Resize") and node.inputs[0] is value
+        averages = op(node) in ("AveragePool", "Resize") and node.inputs[0] is value and not coarse
         results = [result for result in node.outputs if result.uses() or result.is_graph_output()]
         moves = averages or value in moved_inputs(node)
         return moves and node.graph is graph and not is_fp32(node) and quantized.issuperset(results)
@@ -54,16 +56,16 @@ def place(network: Network, layers: frozenset[str], ranged: Container[str] | Non
             return node in nodes and slot == 0
         if passes_on(node, value) or op(node) in SHAPE_READERS:
             return True
-        if value.is_graph_input() or (op(node) == "MaxPool" and not moved_inputs(node)):
+        if coarse or value.is_graph_input() or (op(node) == "MaxPool" and not moved_inputs(node)):
             return False
         return node in feeding or op(node) == "Add"
 
-    values = list(activations(graph))
+    values, sharing = list(activations(graph)), SHAPE_READERS.union(() if coarse else ["Add"])
     for value in reversed(values):
         readers = value.consumers()
         passing = [reader for reader in readers if passes_on(reader, value)]
         others = {op(reader) for reader in readers if reader not in passing}
-        if passing and others <= {"Add", *SHAPE_READERS} and not value.is_graph_output() and has_range(value):
+        if passing and others <= sharing and not value.is_graph_output() and has_range(value):
             quantized.add(value)
     moved_from = {}
     for node in graph:
@@ -78,7 +80,7 @@ def place(network: Network, layers: frozenset[str], ranged: Container[str] | Non
             for result in filter(is_float, node.outputs):
                 quantized.add(result)
                 moved_from[name(result)] = [name(source) for source in sources]
-    quantized.update(filter(has_range, _shortcuts(network, nodes, feeding, quantized)))
+    quantized.update(filter(has_range, () if coarse else _shortcuts(network, nodes, feeding, quantized)))
     readers_of = {
         name(value): [(name(node), slot) for node, slot in value.uses() if reads_quantized(node, slot, value)]
         for value in values

@@ -57,7 +57,9 @@ def share_params(
         groups[tensor] = group
         if tensor in read_by_layers:
             group.narrowest = min(group.narrowest, group.high - group.low)
-    return {tensor: QuantParams.covering(group.low, group.high) for tensor, group in groups.items()}
+    return {
+        tensor: QuantParams.covering(group.low, group.high, network.dtype) for tensor, group in groups.items()
+    }
 
 
 @dataclass

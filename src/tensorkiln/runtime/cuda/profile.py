@@ -13,7 +13,7 @@ from tensorkiln.runtime.cuda.graph import Graph, Node
 from tensorkiln.runtime.cuda.layout import Layout
 from tensorkiln.runtime.cuda.streams import Event
 
-# Dense multiply-accumulates per multiprocessor and clock, in FP32 and in FP16. INT8 doubles the latter.
+# Dense multiply-accumulates per multiprocessor and clock, in FP32 and in FP16. 8 bits double the latter.
 _MACS_PER_CLOCK = {
     "sm_75": (64, 512),
     "sm_80": (64, 1024),
@@ -76,7 +76,8 @@ def _limits(device: Device) -> tuple[dict[str, float], float]:
     clocks = device.multiprocessors * device.attribute("CLOCK_RATE") / 1000
     single, half = _MACS_PER_CLOCK.get(device.target, (0, 0))
     transfers = 2 * device.attribute("MEMORY_CLOCK_RATE") / 1000
-    macs = {"fp32": single * clocks, "fp16": half * clocks, "int8": 2 * half * clocks}
+    rates = {"fp32": single, "fp16": half, "bf16": half, "int8": 2 * half, "fp8": 2 * half}
+    macs = {precision: rate * clocks for precision, rate in rates.items()}
     return macs, transfers * device.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
 
 

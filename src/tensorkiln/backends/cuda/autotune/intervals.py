@@ -22,6 +22,7 @@ _UNIT = 2.0**-24  # FP32's unit roundoff
 APPROXIMATE = 2.0**-15  # the relative error allowed to exp and its kin, whose argument is rounded first
 _QUICK_TANH = 2.0**-11  # the relative error that PTX allows `tanh.approx`
 _FLUSHED = 1e-35  # approximate instructions flush subnormal numbers to zero
+_FP8_SUMS = 2.0**-10  # of the terms' magnitudes: Ada's and Hopper's tensor cores keep 14 bits of such a sum
 _NEAR_TIE = 1e-3  # in int8 levels
 
 COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -83,13 +84,13 @@ class Interval(NamedTuple):
         return Interval(low, self.high * (1 + relative * np.sign(self.high)) + absolute, self.known)
 
     def rounded(self, dtype: DType) -> Interval:
-        low, high = (exactly(end.astype(dtype)).low for end in (self.low, self.high))
+        low, high = (exactly(dtype.convert(end)).low for end in (self.low, self.high))
         return Interval(low, high, self.known & ((low == high) | np.isfinite(1.0 * high - low)))
 
 
 def exactly(value: Any) -> Interval:
     array = np.asarray(value)
-    array = array.astype(np.float64) if array.dtype.kind == "f" else array
+    array = array.astype(np.float64) if "float" in array.dtype.name else array
     return Interval(array, array, array == array)
 
 
@@ -183,8 +184,8 @@ def reduce(op: str, x: Interval, axis: int, dtype: DType) -> Interval:
     return value.rounded(dtype)
 
 
-def dot(left: Interval, right: Interval, axis: int) -> Interval:
-    """The sum of products along `axis`, in int32 for integers and else in FP32."""
+def dot(left: Interval, right: Interval, axis: int, dtype: DType | None = None) -> Interval:
+    """The sum of products of `dtype` along `axis`, in int32 for integers and else in FP32."""
 
     def total(a: Array, b: Array) -> Any:
         return np.expand_dims(np.vecdot(np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)), axis)
@@ -194,6 +195,7 @@ def dot(left: Interval, right: Interval, axis: int) -> Interval:
     )
     middle, known = total(a, b), left.known.all(axis, keepdims=True) & right.known.all(axis, keepdims=True)
     most, error = total(abs(a) + a_radius, abs(b) + b_radius), left.is_float * _sum_error(a.shape[axis])
+    error += _FP8_SUMS * (dtype == DType.FLOAT8)
     radius = most * (1 + error) - total(abs(a), abs(b))
     sums = Interval(middle - radius, middle + radius, known)
     return sums.rounded(DType.FLOAT32 if left.is_float else DType.INT32)

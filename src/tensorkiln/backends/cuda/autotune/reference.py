@@ -49,6 +49,7 @@ class Expected:
     high: Array
 
     def mismatch(self, found: Array) -> str | None:
+        found = exactly(found).low
         wrong = np.flatnonzero(~((self.low <= found) & (found <= self.high)))
         if not wrong.size:
             return None
@@ -181,7 +182,7 @@ class _Scope:
     def dot(self, product: DotProduct, place: int) -> Interval:
         inner = self.inside(product.depth, place)
         left, right = (inner.spread(x, product.depth) for x in (product.left, product.right))
-        return intervals.dot(left, right, place)
+        return intervals.dot(left, right, place, product.left.dtype)
 
     def _compute(self, value: Scalar) -> Interval:
         args, real = [self.values[arg] for arg in value.args], DType.FLOAT32
@@ -205,6 +206,8 @@ class _Scope:
                 return intervals.apply("mul", real, level, exactly(value.detail.scale))
             case "quantize":
                 level = intervals.apply("div", real, args[0], exactly(value.detail.scale))
+                if value.dtype.is_float:
+                    return level.rounded(value.dtype)
                 level = intervals.apply("add", real, level, exactly(value.detail.zero_point))
                 return intervals.apply("saturate", value.dtype, level)
         return intervals.apply(value.op, value.dtype, *args)
@@ -235,11 +238,11 @@ def _attention(step: Attention, scope: _Scope) -> Interval:
     weights = Interval(
         low / high.sum(_LOOP, keepdims=True), high / low.sum(_LOOP, keepdims=True), score.known
     )
-    stored = np.finfo(step.value.dtype)  # the weights are rounded to this type for the second GEMM
+    stored = step.value.dtype  # the weights are rounded to this type for the second GEMM
     weights = weights.widened(
-        2 * intervals.APPROXIMATE + float(stored.eps) / 2, float(stored.smallest_subnormal)
+        2 * intervals.APPROXIMATE + stored.epsilon / 2, stored.smallest_normal * stored.epsilon
     )
-    return intervals.dot(weights, keys.spread(step.value, [step.key]), _LOOP)
+    return intervals.dot(weights, keys.spread(step.value, [step.key]), _LOOP, stored)
 
 
 def _stored(step: Step, store: Store, scope: _Scope) -> Iterator[tuple[Array, Interval, Any]]:

@@ -22,6 +22,7 @@ _PERIOD, _PERIOD_IN_ROWS = 65521, 251
 # The ranges of int8 inputs, tried in turn until most outputs do not saturate. A ReLU leaves the second.
 _LEVELS = ((-128, 128), (-128, -104), (-12, 12))
 _MOST_SATURATED = 0.6
+_FP8_SPREAD = 16  # a calibrated tensor's levels end at 448, far above most of them
 
 
 @dataclass(frozen=True)
@@ -72,5 +73,6 @@ def _pattern(stored: Stored, dims: Mapping[str, int], seed: int, levels: tuple[i
     # Other integers are mostly indices, so they are small.
     low, high = {DType.INT8: levels, DType.UINT8: (0, 256), DType.BOOL: (0, 2)}.get(stored.dtype, (0, 4))
     values = random.standard_normal(shape) if stored.dtype.is_float else random.integers(low, high, shape)
+    values *= _FP8_SPREAD if stored.dtype == DType.FLOAT8 else 1
     values[:, used:] = 0
     return values.astype(stored.dtype).ravel()

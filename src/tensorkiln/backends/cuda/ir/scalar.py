@@ -1,6 +1,7 @@
 """The value of one element, as a graph of operations. Equal values are the same object.
 
-Floats are computed in float32. Quantized values are int8: a uint8 one is the `flip` of an int8 one.
+Floats are computed in float32. Quantized values are FP8 or int8: a uint8 one is the `flip` of an int8 one.
+A cast to FP8 saturates.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from tensorkiln.backends.cuda.ir.index import (
     recombine,
 )
 from tensorkiln.backends.cuda.ir.storage import Stored
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import HALVES, STORED_DTYPES, DType
 from tensorkiln.graph.quant_params import QuantParams
 
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
@@ -100,7 +101,7 @@ def node(op: str, dtype: DType, *args: Scalar, index: Index = (), detail: Hashab
 
 def literal(value: Any, dtype: DType = DType.FLOAT32) -> Scalar:
     with np.errstate(all="ignore"):
-        number = np.asarray(value).astype(dtype).item()
+        number = dtype.convert(value).item()
     return node("literal", dtype, detail=(number, repr(number)))  # the text tells 0.0 from -0.0
 
 
@@ -168,13 +169,14 @@ def cast(value: Scalar, dtype: DType) -> Scalar:
         return value
     if value.number is not None:
         return literal(value.number, dtype)
-    if value.op == "cast" and np.can_cast(value.args[0].dtype, value.dtype) and value.args[0].dtype == dtype:
+    widened = value.op == "cast" and value.args[0].dtype == dtype and value.dtype in STORED_DTYPES
+    if widened and np.can_cast(dtype, value.dtype):
         return value.args[0]
     return node("cast", dtype, value)
 
 
 def widen(value: Scalar) -> Scalar:
-    return cast(value, DType.FLOAT32) if value.dtype == DType.FLOAT16 else value
+    return cast(value, DType.FLOAT32) if value.dtype in HALVES else value
 
 
 def flip(value: Scalar) -> Scalar:
@@ -193,11 +195,11 @@ def quantize(value: Scalar, params: QuantParams) -> Scalar:
     if value.op == "dequantize" and value.detail == params:
         return value.args[0]
     if value.number is not None:
-        return literal(params.quantize(np.array(value.number, np.float32)), DType.INT8)
+        return literal(params.quantize(np.array(value.number, np.float32)), params.dtype)
     if value.op == "within":
         chosen, other = (quantize(arg, params) for arg in value.args)
         return within(value.index, chosen, other, value.detail)
-    return node("quantize", DType.INT8, value, detail=params)
+    return node("quantize", params.dtype, value, detail=params)
 
 
 def unproved(limits: Iterable[Expr]) -> Index:
@@ -215,10 +217,12 @@ def within(limits: Iterable[Expr], value: Scalar, other: Scalar, seam: bool = Fa
         if other.op == "dequantize" and other.detail == value.detail:
             return dequantize(within(limits, value.args[0], other.args[0], seam), value.detail)
         if other.number == 0:
-            zero = literal(value.detail.zero_point, DType.INT8)
+            zero = literal(value.detail.zero_point, value.detail.dtype)
             return dequantize(within(limits, value.args[0], zero, seam), value.detail)
-    if value.op == "cast" and value.args[0].dtype == DType.FLOAT16 and other.number in (0, -np.inf):
-        return cast(within(limits, value.args[0], literal(other.number, DType.FLOAT16), seam), value.dtype)
+    if value.op == "cast" and value.args[0].dtype in HALVES and other.number in (0, -np.inf):
+        return cast(
+            within(limits, value.args[0], literal(other.number, value.args[0].dtype), seam), value.dtype
+        )
     return node("within", value.dtype, value, other, index=limits, detail=seam)
 
 

@@ -21,7 +21,7 @@ from tensorkiln.backends.cuda.ir.index import (
     memoized,
     product,
 )
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import ENCODED, DType
 from tensorkiln.engine.weights import Array, TensorStore, Transform, TransformKind, Weight
 
 Role: TypeAlias = Literal["input", "output", "constant", "scratch"]
@@ -46,6 +46,9 @@ class Recipe:
     steps: tuple[Transform, ...] = ()
 
     def then(self, kind: TransformKind, *numbers: int, dtype: str = "") -> Recipe:
+        """The runtimes only move the bits of a format that NumPy lacks, so a cast of one is done now."""
+        if kind == "cast" and (dtype in ENCODED or self.source.dtype.name in ENCODED):
+            return self if dtype == self.source.dtype.name else Recipe(DType(dtype).convert(self.array))
         return Recipe(self.source, (*self.steps, Transform(kind, tuple(map(int, numbers)), dtype)))
 
     @cached_property

@@ -81,9 +81,9 @@ class Builder:
         """The same values, for a reader that asks for each of them more than once."""
         return tensor if tensor.is_cheap else self.keep(tensor)
 
-    def round_to_half(self, tensor: Tensor) -> Tensor:
+    def round_to_half(self, tensor: Tensor, dtype: DType) -> Tensor:
         """What still waits in FP32 scratch memory is stored at once, so that fusion can drop that buffer."""
-        tensor = tensor.map(lambda value: widen(cast(value, DType.FLOAT16)))
+        tensor = tensor.map(lambda value: widen(cast(value, dtype)))
         wide = any(stored.role == "scratch" and stored.dtype == DType.FLOAT32 for stored in tensor.sources)
         return self.keep(tensor) if wide else tensor
 

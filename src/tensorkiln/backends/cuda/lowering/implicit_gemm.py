@@ -25,7 +25,7 @@ from tensorkiln.graph.quant_params import QuantParams
 class Convolution:
     """`x` is [batch, channels, *sizes], and `weights` are [outputs, channels of a group, *taps].
 
-    With `params`, both hold integers. The result is then their int32 sums, unless the weights have scales.
+    With `params`, both hold int8 or FP8. The result is then their sums, unless the weights have scales.
     """
 
     x: Tensor
@@ -45,19 +45,18 @@ class Convolution:
 
     @property
     def real_zero(self) -> Scalar:
-        return literal(0) if self.params is None else literal(self.params.zero_point, DType.INT8)
+        return literal(0) if self.params is None else literal(self.params.zero_point, self.dtype)
+
+    @property
+    def accumulator(self) -> DType:
+        return DType.FLOAT32 if self.dtype.is_float else DType.INT32
 
 
 def convolve(node: Node, x: Tensor, weights: Weights, slides: list[Slide], groups: int = 1) -> Tensor:
     weights, x = weights.by_output(), _checked(node, x, weights.shape[1] * groups)
-    if (
-        node.operand_type != DType.INT8
-        or x.params is None
-        or weights.scales is None
-        or not _sums_fit(weights)
-    ):
+    if node.operand_type.bits != 8 or x.params is None or weights.scales is None or not _sums_fit(weights):
         return _credited(node, Convolution(x, weights.as_floats(), slides, groups, node.float_type, None))
-    conv = Convolution(x.integers(), weights, slides, groups, DType.INT8, x.params)
+    conv = Convolution(x.integers(), weights, slides, groups, node.operand_type, x.params)
     if weights.zero_points is None:
         return _credited(node, conv)
     sums = convolve_integers(node, conv.x, conv.real_zero, weights, slides, groups)
@@ -123,13 +122,13 @@ def _credited(node: Node, conv: Convolution) -> Tensor:
 
 
 def _sums_fit(weights: Weights) -> bool:
-    if math.prod(weights.shape[1:]) < 2**15:
+    if weights.dtype.is_float or math.prod(weights.shape[1:]) < 2**15:
         return True
     return bool(np.abs(weights.centred()).reshape(weights.shape[0], -1).sum(1, np.int64).max() < 2**23)
 
 
 def _real(conv: Convolution, sums: Scalar, channel: Expr) -> Scalar:
-    """The real value of an int32 accumulator, in which padding has counted as the zero point."""
+    """The real value of an accumulator, in which padding has counted as the zero point."""
     if conv.params is None or conv.weights.scales is None:
         return sums
     scales = conv.weights.scales.astype(np.float64) * conv.params.scale
@@ -191,7 +190,7 @@ def _on_tensor_cores(node: Node, conv: Convolution) -> Tensor:
     left = padded(x, lead, source, literal(0, conv.dtype))
     main = DotProduct((*taps, channel), left, load(packed, (output, *exprs(taps), expr(channel))))
 
-    value = _real(conv, result(DType.FLOAT32 if conv.params is None else DType.INT32), output)
+    value = _real(conv, result(conv.accumulator), output)
     target = Stored(conv.shape, value.dtype, (0, *range(2, rank + 2), 1), padded=True)
     step = Gemm(
         axes=(group, image, *pixel, column),
@@ -230,7 +229,7 @@ def _depthwise(node: Node, conv: Convolution) -> Tensor:
         "transpose", *range(1, len(kernel) + 1), 0
     )
     weights = constant(recipe if conv.params else recipe.then("cast", dtype=conv.dtype))
-    wide = DType.FLOAT32 if conv.params is None else DType.INT32
+    wide = conv.accumulator
 
     def term(index: Index, tap: Index) -> Scalar:
         lead = (index[0], index[1] // (outputs // conv.groups))

@@ -13,10 +13,10 @@ from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, clip, position
 from tensorkiln.backends.cuda.lowering.builder import Builder
 from tensorkiln.backends.cuda.lowering.shape_values import elements_of, ratio_of
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import NIBBLES, DType
 from tensorkiln.graph.query import SHAPE_READERS, attribute, is_read, operand
 
-_NO_KERNELS = (DType.UINT64, DType.FLOAT64)
+_NO_KERNELS = (DType.UINT64, DType.FLOAT64, *NIBBLES)
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Node:
 
     @property
     def float_type(self) -> DType:
-        """A GEMM of integers that no integer kernel fits is exact enough in FP32."""
-        return DType.FLOAT32 if self.operand_type == DType.INT8 else self.operand_type
+        """A GEMM of 8 bits that no such kernel fits is exact enough in FP32."""
+        return DType.FLOAT32 if self.operand_type.bits == 8 else self.operand_type
 
     @property
     def op(self) -> str:

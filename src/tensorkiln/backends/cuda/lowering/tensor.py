@@ -21,7 +21,7 @@ from tensorkiln.backends.cuda.ir.index import (
 )
 from tensorkiln.backends.cuda.ir.scalar import Scalar, dequantize, load, quantize, walk, widen, within
 from tensorkiln.backends.cuda.ir.storage import Stored
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import HALVES, DType
 from tensorkiln.graph.quant_params import QuantParams
 
 _FREE = frozenset({"load", "literal", "position", "cast", "flip", "dequantize", "within"})
@@ -63,15 +63,15 @@ class Tensor:
 
     @property
     def params(self) -> QuantParams | None:
-        """Its scale and zero point, when it is made of int8 values."""
+        """Its scale and zero point, when it is made of int8 or FP8 values."""
         return self.element.detail if self.element.op == "dequantize" else None
 
     @property
     def stored_type(self) -> DType:
         """The narrowest float type that changes none of its values, or else its own type."""
         value = self.element
-        widened = value.op == "cast" and (value.args[0].dtype, value.dtype) == (DType.FLOAT16, DType.FLOAT32)
-        return DType.FLOAT16 if widened else value.dtype
+        widened = value.op == "cast" and value.args[0].dtype in HALVES and value.dtype == DType.FLOAT32
+        return value.args[0].dtype if widened else value.dtype
 
     @cached_property
     def values(self) -> list[Scalar]:
@@ -96,7 +96,7 @@ class Tensor:
         return Tensor(exprs(shape), lambda index: self.at(tuple(source(index))))
 
     def integers(self) -> Tensor:
-        """The int8 values of a tensor that has `params`."""
+        """The int8 or FP8 values of a tensor that has `params`."""
         params = self.params
         assert params is not None
         return self.map(lambda value: quantize(value, params))

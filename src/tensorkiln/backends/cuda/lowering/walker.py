@@ -119,7 +119,9 @@ class Walker:
         return {value: self._as_planned(value, results[value]) for value in used}
 
     def _as_planned(self, value: ir.Value, tensor: Tensor) -> Tensor:
-        return self._builder.round_to_half(tensor) if value in self._plan.half else tensor
+        return (
+            self._builder.round_to_half(tensor, self._plan.half_type) if value in self._plan.half else tensor
+        )
 
     def tensor_of(self, value: ir.Value) -> Tensor:
         if value in self._tensors or value in self._free:

@@ -10,16 +10,16 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.backends.cuda.ir.storage import Recipe
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import HALVES, DType
 from tensorkiln.engine.weights import Array, TransformKind
-from tensorkiln.graph.quant_params import BYTES, WORDS, QuantParams
+from tensorkiln.graph.quant_params import EIGHT_BITS, WORDS, QuantParams
 
-_WEIGHT_TYPES = (DType.FLOAT32, DType.FLOAT16, *BYTES, *WORDS)
+_WEIGHT_TYPES = (DType.FLOAT32, *HALVES, *EIGHT_BITS, *WORDS)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Floats, or int8 integers with `scales` and, unless they are symmetric, `zero_points` of that shape."""
+    """Floats, or FP8 or int8 with `scales` and, unless they are symmetric, `zero_points` of that shape."""
 
     recipe: Recipe
     scales: Array | None = None
@@ -28,6 +28,10 @@ class Weights:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.recipe.array.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return DType(self.recipe.array.dtype.name)
 
     def then(self, kind: TransformKind, *numbers: int) -> Weights:
         """A step that keeps each weight with its scale, or comes after `by_output`."""
@@ -52,7 +56,8 @@ class Weights:
     def as_floats(self) -> Weights:
         if self.scales is None:
             return self
-        return Weights(Recipe(self.centred() * self._aligned(self.scales).astype(np.float32)))
+        levels = self.recipe.array.astype(np.float32) if self.dtype.is_float else self.centred()
+        return Weights(Recipe(levels * self._aligned(self.scales).astype(np.float32)))
 
     def by_output(self) -> Weights:
         """With one scale for each entry of the first axis. Scales along another axis leave only floats."""
@@ -75,17 +80,17 @@ def weights_of(value: ir.Value | None) -> Weights | None:
     if node.op_type == "Transpose":
         return inner.transpose(*node.attributes.get_ints("perm", range(len(inner.shape))[::-1]))
     if node.op_type == "Cast":
-        return inner if value.dtype == ir.DataType.FLOAT and inner.recipe.array.dtype.kind == "f" else None
+        return inner if value.dtype == ir.DataType.FLOAT and inner.dtype.is_float else None
     return _dequantized(node, inner)
 
 
 def _dequantized(node: ir.Node, integers: Weights) -> Weights | None:
     array = integers.recipe.array
-    if (params := QuantParams.of(node, (*BYTES, *WORDS))) is None:
+    if (params := QuantParams.of(node, (*EIGHT_BITS, *WORDS))) is None:
         return None
     if params.dtype in WORDS:
         scales, zero_points = params.arrays(array.ndim)
         return Weights(Recipe((array.astype(np.int32) - zero_points).astype(np.float32) * scales))
-    scales, zero_points = params.as_type(DType.INT8).arrays(array.ndim)
-    recipe = integers.recipe if array.dtype == np.int8 else integers.recipe.then("toggle_sign")
+    scales, zero_points = params.signed.arrays(array.ndim)
+    recipe = integers.recipe.then("toggle_sign") if array.dtype == np.uint8 else integers.recipe
     return Weights(recipe, scales, None if params.is_symmetric else zero_points)

@@ -1,7 +1,7 @@
 """Constant folding in epilogues: arithmetic moves from each element into the kernel's constants.
 
 Scale, bias, a residual's own scale and both zero points become one multiply-add for each term, and SiLU
-becomes one approximate tanh. That changes the last digits, so it is done only ahead of a rounding to int8.
+becomes one approximate tanh. That changes the last digits, so it is done only ahead of a rounding to 8 bits.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from tensorkiln.backends.cuda.ir.scalar import Scalar, apply, cast, literal, loa
 from tensorkiln.backends.cuda.ir.steps import Program, Store
 from tensorkiln.backends.cuda.ir.storage import Stored, constant
 from tensorkiln.backends.cuda.targets import Target
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import HALVES, DType
 from tensorkiln.graph.quant_params import QuantParams
 
 ROUNDER = 12582912.0  # adding 1.5 × 2²³ leaves no bit for a fraction, so it rounds to nearest even
@@ -27,16 +27,16 @@ _FOLDS = {"add": np.add, "mul": np.multiply, "div": np.divide}
 def fold_epilogues(program: Program, target: Target) -> None:
     for step in program.steps:
         folder = _Folder(target, all_int8=all(value.op == "quantize" for value in step.values))
-        step.stores = [
-            dataclasses.replace(store, value=folder.fold(_unrounded(store))) for store in step.stores
-        ]
+        step.stores = [dataclasses.replace(store, value=folder.fold(store.value)) for store in step.stores]
+        step.stores = [dataclasses.replace(store, value=_unrounded(store)) for store in step.stores]
 
 
 def _unrounded(store: Store) -> Scalar:
-    """A store into FP16 rounds by itself, so a rounding to FP16 just ahead of it can go."""
-    half = cast(store.value, DType.FLOAT16) if store.target.dtype == DType.FLOAT16 else store.value
-    rounds = half.op == "cast" and (half.args[0].dtype, store.target.dtype) == (DType.FLOAT32, DType.FLOAT16)
-    return half.args[0] if rounds else store.value
+    """A store into a narrow float rounds by itself, so that rounding just ahead of it can go."""
+    if store.target.dtype not in (*HALVES, DType.FLOAT8):
+        return store.value
+    narrow = cast(store.value, store.target.dtype)
+    return narrow.args[0] if narrow.op == "cast" and narrow.args[0].dtype == DType.FLOAT32 else store.value
 
 
 class _Folder:
@@ -66,12 +66,14 @@ class _Folder:
         return rewrite(root, {}, rule)
 
     def _round(self, value: Scalar, params: QuantParams) -> Scalar:
+        if params.dtype.is_float:
+            return cast(self._scaled(value, 1 / params.scale, 0, params.dtype.range), params.dtype)
         # An odd number added ahead of the rounding would turn ties the other way. Inexact values have none.
         odd = 0 if any(each.op in _INEXACT for each in walk(value)) else params.zero_point % 2
         level = self._scaled(value, 1 / params.scale, params.zero_point - odd, (-128 - odd, 127 - odd))
         return node("saturate", DType.INT8, level + ROUNDER - (ROUNDER - 1) if odd else level)
 
-    def _scaled(self, value: Scalar, factor: float, shift: float, ends: tuple[int, int]) -> Scalar:
+    def _scaled(self, value: Scalar, factor: float, shift: float, ends: tuple[float, float]) -> Scalar:
         """`value × factor + shift`, for a result that will be clamped to `ends`."""
         if value.op in ("max", "min") and value.args[1].number is not None and self._uses[value] < 2:
             inner = self._scaled(value.args[0], factor, shift, ends)

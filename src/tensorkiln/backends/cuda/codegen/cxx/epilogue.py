@@ -11,9 +11,9 @@ from tensorkiln.backends.cuda.ir.index import Expr, Index, Var, delinearize, exp
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, loads, unproved
 from tensorkiln.backends.cuda.ir.steps import Gemm, Store
 from tensorkiln.backends.cuda.ir.storage import inside, lanes, round_up
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import HALVES, DType
 
-_VECTOR_TYPES = (DType.INT8, DType.FLOAT16, DType.FLOAT32)
+_VECTOR_TYPES = (DType.INT8, DType.FLOAT8, *HALVES, DType.FLOAT32)
 _MOST_HELD_WORDS = 64
 
 
@@ -30,7 +30,8 @@ class Epilogue:
     def __init__(self, step: Gemm, rows: Rows, width: int) -> None:
         self._step, self._rows, self.width = step, rows, width
         self._count = extent_of(step.columns).usual
-        self._run = Var("run", expr(round_up(self._count, max(width, 8)) // width))
+        filled = (lanes(stored.dtype) for stored in step.writes() if stored.dtype.is_float)  # with zeros
+        self._run = Var("run", expr(round_up(self._count, max(width, 8, *filled)) // width))
         self._element = Var("e", expr(width))
         self._column = expr(self._run) * width + expr(self._element)
         self._places = {**batch_places(step), **rows.places, **delinearize(step.columns, self._column)}

@@ -20,7 +20,7 @@ from tensorkiln.backends.cuda.ir.index import (
 )
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, unproved
 from tensorkiln.backends.cuda.ir.storage import Stored, inside
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import ENCODED, DType
 
 
 class InexpressibleError(Exception):
@@ -141,6 +141,8 @@ class Body:
                 return f"({level} - {real(value.detail.zero_point)}) * {real(value.detail.scale)}"
         args = [self.value(arg) for arg in value.args]
         match value.op:
+            case "cast" if value.dtype in ENCODED:
+                return f"rounded<{value.dtype}>({args[0]})"
             case "cast":
                 return f"widen(narrow({args[0]}))" if value.dtype == DType.FLOAT16 else args[0]
             case "within":

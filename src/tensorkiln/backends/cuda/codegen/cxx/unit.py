@@ -36,6 +36,7 @@ class Unit:
             f'#include "{self.header}.cuh"',
             "struct Problem {",
             f"  typedef {'int' if self.dtype == 'int8' else 'float'} Sum;",
+            f"  typedef {self.dtype} Operand;",
             *(f"  static constexpr int {key} = {int(value)};" for key, value in self.constants.items()),
             *(f"  {declaration};" for declaration in declarations),
             *(f"  int {count};" for count in arguments.counts.values()),

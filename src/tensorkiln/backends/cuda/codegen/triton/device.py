@@ -42,6 +42,35 @@ def saturate_singly(x):
 
 
 @triton.jit
+def to_float8(x):
+    """Rounds to nearest even and saturates. On sm_89, Triton's own conversion rounds twice, through FP16."""
+    return float8_singly(x) if x.numel < 4 else float8_by_fours(x)
+
+
+@triton.jit
+def float8_by_fours(x):
+    bits = tl.inline_asm_elementwise(
+        """{ .reg .b16 low, high;
+        cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+        mov.b32 $0, {low, high}; }""",
+        "=r,r,r,r,r",
+        [x],
+        tl.int8,
+        True,
+        4,
+    )
+    return bits.to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def float8_singly(x):
+    pair = tl.inline_asm_elementwise(
+        "cvt.rn.satfinite.e4m3x2.f32 $0, $1, $1;", "=h,r", [x], tl.int16, True, 1
+    )
+    return pair.to(tl.int8).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
 def int8_to_float(q):
     """Goes through int32, because the direct conversion runs on the slow unit.
 

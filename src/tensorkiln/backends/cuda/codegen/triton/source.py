@@ -53,7 +53,7 @@ def _hoisted_first(code: Code) -> tuple[bool, list[str]]:
 
 
 def triton_type(dtype: DType) -> str:
-    return "tl.int1" if dtype == DType.BOOL else f"tl.{dtype}"
+    return {DType.BOOL: "tl.int1", DType.FLOAT8: "tl.float8e4nv"}.get(dtype, f"tl.{dtype}")
 
 
 class Source:

@@ -19,10 +19,11 @@ from tensorkiln.backends.cuda.ir.index import (
     extent_of,
     recombine,
 )
-from tensorkiln.backends.cuda.ir.scalar import Scalar, unproved, walk
+from tensorkiln.backends.cuda.ir.scalar import Scalar, literal, unproved, walk
 from tensorkiln.backends.cuda.ir.steps import Store
 from tensorkiln.backends.cuda.ir.storage import Stored, inside, lanes
 from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.encoding import encode
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Tile:
         if reach is not None:
             real = source.mask(self._edges({self._sides[1].name}))
             assert real is not None
-            value = source.assign("tl.where({}, {}, 0)", real, value)
+            value = source.assign("tl.where({}, {}, {})", real, value, self._zero(target.dtype))
         address = self._address(target, store.index, whole=True)
         limits = self._limits((*store.limits, *inside(store.index, target.shape)))
         mask = source.mask([*self._edges(self.lanes, reach), *limits])
@@ -141,8 +142,12 @@ class Tile:
                 address = self._address(stored, load.index, whole=True)
                 mask = source.mask([*self._edges(self.lanes, reach), *limits])
                 assert mask is not None
-            code = source.assign("tl.load({}, {}, {})", address, mask, fill or Code("0"))
+            code = source.assign("tl.load({}, {}, {})", address, mask, fill or self._zero(stored.dtype))
         return source.assign("{} != 0", code) if stored.dtype == DType.BOOL else code
+
+    def _zero(self, dtype: DType) -> Code:
+        """Triton makes no FP8 of a plain number."""
+        return self._code(literal(0, dtype)) if dtype == DType.FLOAT8 else Code("0")
 
     def _address(self, stored: Stored, index: Index, *, whole: bool) -> Code:
         offset = self._placed(stored.offset(index))
@@ -189,6 +194,8 @@ class Tile:
             return code
         if new == DType.BOOL:
             return self._source.assign("{} != 0", code)
+        if new == DType.FLOAT8:
+            return self._source.assign("to_float8({})", code)
         if (old, new) == (DType.INT8, DType.FLOAT32) and code.varies & self.lanes:
             return self._source.assign("int8_to_float({})", code)
         return self._source.assign(f"{{}}.to({triton_type(new)})", code)
@@ -199,6 +206,9 @@ class Tile:
             return self._load(value.args[0], value.index, self._code(value.args[1]))
         args = [self._code(arg) for arg in value.args]
         match value.op:
+            case "literal" if value.dtype == DType.FLOAT8:
+                bits = int(encode(value.dtype.convert(value.number)))
+                return source.assign(f"tl.full([], {bits}, tl.uint8).to(tl.float8e4nv, bitcast=True)")
             case "literal" if value.dtype.is_float:
                 return self._cast(source.real(value.number), DType.FLOAT32, value.dtype)
             case "literal":
@@ -217,9 +227,11 @@ class Tile:
                     f"({{}} ^ {{}}).to({triton_type(value.dtype)}, bitcast=True)", *args, sign
                 )
             case "dequantize":
-                level = self._cast(args[0], DType.INT8, DType.FLOAT32)
+                level = self._cast(args[0], value.args[0].dtype, DType.FLOAT32)
                 zero, scale = source.real(float(value.detail.zero_point)), source.real(value.detail.scale)
                 return source.assign("({} - {}) * {}", level, zero, scale)
+            case "quantize" if value.dtype.is_float:
+                return source.assign("to_float8({} * {})", *args, source.real(1 / value.detail.scale))
             case "quantize":
                 zero = source.real(float(value.detail.zero_point))
                 factor = source.real(1 / value.detail.scale)

@@ -1,5 +1,5 @@
 // Device functions for generated GEMM code.
-// A float16 value is held as a float, and converted where it meets memory.
+// A value of a narrow float type is held as a float, and converted where it meets memory.
 #pragma once
 
 #define INLINE __device__ __forceinline__
@@ -17,6 +17,12 @@ typedef unsigned long long uint64;
 typedef float float32;
 struct float16 {
   uint16 bits;
+};
+struct bfloat16 {
+  uint16 bits;
+};
+struct float8_e4m3fn {
+  uint8 bits;
 };
 
 // Sixteen bytes of an operand. Where `inside` is false nothing is read, and padding takes their place.
@@ -120,6 +126,36 @@ INLINE float read(const float16* p) { return widen(p->bits); }
 template <class T, class U> INLINE void write(T* p, U x) { *p = x; }
 INLINE void write(float16* p, float x) { p->bits = narrow(x); }
 
+// Two values, with the first in the low bits. Both round to nearest even, and FP8 saturates.
+INLINE uint32 bfloat16_pair(float first, float second) {
+  uint32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+  return bits;
+}
+
+INLINE uint16 float8_pair(float first, float second) {
+  uint16 bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(first), "f"(second));
+  return bits;
+}
+
+INLINE float float8_of_pair(uint16 bits, int i) {
+  uint32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(bits));
+  return widen(halves >> i * 16);
+}
+
+INLINE float read(const bfloat16* p) { return __uint_as_float(uint32(p->bits) << 16); }
+INLINE float read(const float8_e4m3fn* p) { return float8_of_pair(p->bits, 0); }
+INLINE void write(bfloat16* p, float x) { p->bits = bfloat16_pair(x, 0); }
+INLINE void write(float8_e4m3fn* p, float x) { p->bits = float8_pair(x, 0); }
+
+template <class T> INLINE float rounded(float x) {
+  T held;
+  write(&held, x);
+  return read((const T*)&held);
+}
+
 // N neighbouring elements, moved in as few accesses as can be. They fill whole words.
 template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   static constexpr int WORDS = N * sizeof(T) / 4;
@@ -168,6 +204,14 @@ template <int N> INLINE float element(const Vector<float32, N>& v, int i) { retu
 template <int N> INLINE float element(const Vector<float16, N>& v, int i) { return widen(v.w[i / 2] >> i % 2 * 16); }
 template <int N> INLINE int8 element(const Vector<int8, N>& v, int i) { return v.w[i / 4] >> i % 4 * 8; }
 
+template <int N> INLINE float element(const Vector<bfloat16, N>& v, int i) {
+  return __uint_as_float(i % 2 ? v.w[i / 2] & 0xffff0000 : v.w[i / 2] << 16);
+}
+
+template <int N> INLINE float element(const Vector<float8_e4m3fn, N>& v, int i) {
+  return float8_of_pair(v.w[i / 4] >> i / 2 % 2 * 16, i % 2);
+}
+
 // Both instructions run on the multiply units, which the rest of an epilogue leaves idle.
 template <int N> INLINE float real_element(const Vector<int8, N>& v, int i) {
   return __fadd_rn(__int_as_float(__dp4a(int(v.w[i / 4]), 1 << i % 4 * 8, 0x4B400000)), -ROUNDER);
@@ -188,6 +232,19 @@ template <int N> INLINE void put(float16* p, const float (&x)[N], bool wanted) {
     v.w[i / 2] = narrow(x[i]) | uint32(narrow(x[i + 1])) << 16;
 #endif
   }
+  v.store(p, wanted);
+}
+
+template <int N> INLINE void put(bfloat16* p, const float (&x)[N], bool wanted) {
+  Vector<bfloat16, N> v;
+  UNROLL for (int i = 0; i < N; i += 2) v.w[i / 2] = bfloat16_pair(x[i], x[i + 1]);
+  v.store(p, wanted);
+}
+
+template <int N> INLINE void put(float8_e4m3fn* p, const float (&x)[N], bool wanted) {
+  Vector<float8_e4m3fn, N> v;
+  UNROLL for (int i = 0; i < N; i += 4)
+    v.w[i / 4] = float8_pair(x[i], x[i + 1]) | uint32(float8_pair(x[i + 2], x[i + 3])) << 16;
   v.store(p, wanted);
 }
 

@@ -155,7 +155,7 @@ template <class S> struct Block {
     UNROLL for (int i = 0; i < S::WARP_M / 16; ++i)
       UNROLL for (int j = 0; j < S::WARP_N / 8; ++j) {
         if constexpr (OVERWRITE) to[i][j][0] = to[i][j][1] = to[i][j][2] = to[i][j][3] = 0;
-        multiply<S::TURING>(to[i][j], now.left[i], now.right[j / 2] + j % 2 * 2);
+        multiply<S::TURING>(to[i][j], now.left[i], now.right[j / 2] + j % 2 * 2, typename S::Operand());
       }
   }
 

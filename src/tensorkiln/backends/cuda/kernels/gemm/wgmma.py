@@ -12,6 +12,14 @@ from tensorkiln.backends.cuda.ir.steps import Gemm
 from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, Tiled
 from tensorkiln.engine.dtypes import DType
 
+# By the operands' type: the end of the instruction's name, and its arguments that negate and transpose.
+_INSTRUCTIONS = {
+    DType.INT8: ("k32.s32.s8.s8", ""),
+    DType.FLOAT8: ("k32.f32.e4m3.e4m3", ", 1, 1"),
+    DType.FLOAT16: ("k16.f32.f16.f16", ", 1, 1, 0, 0"),
+    DType.BFLOAT16: ("k16.f32.bf16.bf16", ", 1, 1, 0, 0"),
+}
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -52,9 +60,7 @@ def for_warpgroups(step: Gemm, tiling: Tiling, split: int = 1) -> Tiled:
 
 def _instruction(dtype: DType, n: int) -> str:
     count = n // 2
-    shape, options, kind = (
-        ("k32.s32.s8.s8", "", "r") if dtype == DType.INT8 else ("k16.f32.f16.f16", ", 1, 1, 0, 0", "f")
-    )
+    (shape, options), kind = _INSTRUCTIONS[dtype], "f" if dtype.is_float else "r"
     places = ", ".join(f"%{i}" for i in range(count))
     sums = ", ".join(f'"+{kind}"(d[{i}])' for i in range(count))
     return f"""  static INLINE void multiply(Sum (&d)[N / 2], uint64 left, uint64 right, int add) {{

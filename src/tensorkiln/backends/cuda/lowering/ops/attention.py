@@ -18,7 +18,7 @@ from tensorkiln.backends.cuda.lowering.tensor import Tensor, read
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.query import attribute, is_op, producer, scalar
 
-_WIDEST = {DType.FLOAT16: 256, DType.FLOAT32: 128}
+_WIDEST = {DType.FLOAT16: 256, DType.BFLOAT16: 256, DType.FLOAT32: 128}
 
 
 @dataclass

@@ -213,6 +213,9 @@ def batched(node: Node, a: Tensor, b: Tensor) -> Tensor:
     batch, row, column = variables("batch", lead), Var("row", a.shape[-2]), Var("column", b.shape[-1])
     inner, at = Var("inner", a.shape[-1]), exprs(batch)
     dtype, wide = (DType.INT8, DType.INT32) if a.dtype == DType.INT8 else (node.float_type, DType.FLOAT32)
+    scale = 1.0
+    if node.operand_type == DType.FLOAT8 and a.params and b.params:
+        a, b, dtype, scale = a.integers(), b.integers(), DType.FLOAT8, a.params.scale * b.params.scale
     left = cast(a.at((*at, expr(row), expr(inner))), dtype)
     right = cast(b.at((*at, expr(inner), expr(column))), dtype)
     shape = (*lead, row.extent, column.extent)
@@ -221,4 +224,4 @@ def batched(node: Node, a: Tensor, b: Tensor) -> Tensor:
     main = DotProduct((inner,), left, right)
     builder.add(Gemm(axes=(*batch, row, column), stores=[store], rows=(row,), columns=(column,), main=main))
     builder.credit(node.name, dtype, product(shape) * inner.extent)
-    return read(target)
+    return read(target).map(lambda sums: sums * scale)

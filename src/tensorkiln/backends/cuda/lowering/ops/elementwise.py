@@ -23,7 +23,7 @@ from tensorkiln.backends.cuda.lowering.node import Node, kernel_type, lowers
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.precision import EXACT_DIVISION
-from tensorkiln.graph.quant_params import BYTES, WORDS, QuantParams
+from tensorkiln.graph.quant_params import EIGHT_BITS, WORDS, QuantParams
 
 _PLAIN = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mish Sigmoid Sin Sinh"
 _UNARY = {op: op.lower() for op in f"{_PLAIN} Softplus Sqrt Tan Tanh".split()} | {"Round": "rint"}
@@ -158,7 +158,11 @@ def clip_between(node: Node) -> Tensor:
 @lowers("Cast", "CastLike")
 def convert(node: Node) -> Tensor:
     dtype = kernel_type(node.source.outputs[0].dtype)
-    return node[0].map(lambda x: widen(cast(x, dtype)))
+    x = node[0]
+    if DType.FLOAT8 in (x.dtype, dtype):  # it converts only to and from FP32
+        x = x.map(lambda value: cast(value, DType.FLOAT32))
+        x = x.map(_nan_past_fp8) if dtype == DType.FLOAT8 and not node.get("saturate", 1) else x
+    return x.map(lambda value: widen(cast(value, dtype)))
 
 
 @lowers("BatchNormalization")
@@ -172,11 +176,9 @@ def batch_normalization(node: Node) -> Tensor:
 
 
 def _params(node: Node) -> QuantParams | None:
-    """Those of a Q or DQ node that has one constant scale, for the int8 form in which kernels hold bytes."""
-    params = QuantParams.of(node.source)
-    return (
-        params.as_type(DType.INT8) if params and params.per_tensor and 1e-30 < params.scale < 1e30 else None
-    )
+    """Those of a Q or DQ node that has one constant scale, for the form in which kernels hold 8 bits."""
+    params = QuantParams.of(node.source, EIGHT_BITS)
+    return params.signed if params and params.per_tensor and 1e-30 < params.scale < 1e30 else None
 
 
 def _parameters(node: Node) -> list[Tensor]:
@@ -187,26 +189,36 @@ def _parameters(node: Node) -> list[Tensor]:
     return [x, *(p.reshape([]) if p.size == 1 else along(p, axis, x.rank) for p in (node[1], zero))]
 
 
-def _divided(node: Node) -> Tensor:
-    """The integers of a Q node, before they saturate."""
-    return combine(
-        node,
-        lambda x, s, z: apply("rint", cast(x, DType.FLOAT32) / s) + cast(z, DType.FLOAT32),
-        *_parameters(node),
-    )
+def _divided(node: Node, dtype: DType) -> Tensor:
+    """The levels of a Q node, before they saturate. Those of FP8 are not yet rounded."""
+
+    def level(x: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
+        ratio = cast(x, DType.FLOAT32) / scale
+        if dtype.is_float:
+            return ratio if node.get("saturate", 1) else _nan_past_fp8(ratio)
+        return apply("rint", ratio) + cast(zero, DType.FLOAT32)
+
+    return combine(node, level, *_parameters(node))
+
+
+def _nan_past_fp8(x: Scalar) -> Scalar:
+    """What ONNX asks for where FP8 must not saturate. Up to 464, a number rounds to the largest, 448."""
+    return select(apply("gt", apply("abs", x), 464), math.nan, x)
 
 
 @lowers("QuantizeLinear")
 def quantize_linear(node: Node) -> Tensor:
     dtype = kernel_type(node.source.outputs[0].dtype)
-    if dtype not in (*BYTES, *WORDS):
+    if dtype not in (*EIGHT_BITS, *WORDS):
         raise UnsupportedError(f"no GPU kernel quantizes to {dtype}")
     if dtype in WORDS:
-        return node.builder.cheap(_divided(node).map(lambda value: cast(clip(value, *dtype.range), dtype)))
+        return node.builder.cheap(
+            _divided(node, dtype).map(lambda value: cast(clip(value, *dtype.range), dtype))
+        )
     x = node[0].map(lambda value: cast(value, DType.FLOAT32))
     params = _params(node)
     if params is None or (EXACT_DIVISION in node.source.metadata_props and params != x.params):
-        x, params = _divided(node), QuantParams(dtype, (1.0,), (0,)).as_type(DType.INT8)
+        x, params = _divided(node, dtype), QuantParams(dtype, (1.0,), (0,)).signed
     integers = x.map(lambda value: quantize(value, params))
     if any(stored.role != "input" for stored in integers.sources):
         integers = node.builder.cheap(integers)  # an input waits for the layout that its reader wants

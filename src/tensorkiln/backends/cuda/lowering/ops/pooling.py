@@ -68,7 +68,10 @@ def max_pool(node: Node) -> list[Tensor]:
     x = node.builder.cheap(node[0])
     slides, params = slides_of(node, x.shape[2:], node.get("kernel_shape")), x.params
     x = x if params is None else x.integers()
-    y = node.builder.cheap(_pool(node, "max", x, slides))
+    if x.dtype == DType.FLOAT8:  # it has no arithmetic of its own
+        x = x.map(lambda level: cast(level, DType.FLOAT32))
+    y = _pool(node, "max", x, slides)
+    y = node.builder.cheap(y if params is None else y.map(lambda level: cast(level, params.dtype)))
     indices = [_argmax(node, x, y, slides)] if node.wants(1) else []
     return [y if params is None else y.dequantized(params), *indices]
 
