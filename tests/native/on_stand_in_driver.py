@@ -14,7 +14,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.engine.cuda_plan import Kernel, Launch, Persistence, Pointer, Task
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import STORED_DTYPES
+from tensorkiln.engine.encoding import CODINGS, decode
 from tensorkiln.engine.sizes import Formula
 from tensorkiln.engine.weights import TensorStore
 from tensorkiln.runtime import cuda
@@ -222,12 +223,19 @@ def test_every_recipe_puts_numpys_bytes_on_the_gpu(kiln):
     weights = [store.add(halves).then("cast", dtype="float32")]
     for values in (middles, np.nextafter(middles, 0), -np.nextafter(middles, 1e9), np.array([65520, 1e300])):
         weights += [store.add(values).then("cast", dtype="float16")]
-    for source, target in itertools.product(DType, DType):
+    for source, target in itertools.product(sorted(STORED_DTYPES), repeat=2):
         weights += [store.add((random.random(9) * 100 * (np.arange(9) > 1)).astype(source.value))]
         weights[-1] = weights[-1].then("cast", dtype=target.value)
     weights += [
         store.add(np.array([-(2**62) + 1, -1, 2**53 + 1])).then("cast", dtype=t) for t in ("float32", "uint8")
     ]
+    for dtype, (bits, _) in CODINGS.items():
+        patterns = np.arange(2**bits.bits).astype(bits)
+        weights += [
+            store.add(patterns[~np.isnan(decode(patterns, dtype)[: patterns.size])]).then(
+                "decode", dtype=dtype
+            )
+        ]
     for dtype in ["int8", "uint8", "float16", "float32", "int64"] * 20:
         weight = store.add(
             (random.random(random.integers(1, 5, random.integers(0, 5))) * np.array(99)).astype(dtype)

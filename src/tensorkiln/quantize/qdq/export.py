@@ -168,7 +168,8 @@ def _quantize_result(
     ):
         params = QuantParams.covering(total.span[0] - skip.span[1], total.span[1] - skip.span[0])
     elif name(result) in ranges and stored_form(result) is None:
-        params = QuantParams.covering(*(_HEADROOM * end for end in ranges[name(result)]))
+        low, high = ranges[name(result)]
+        params = QuantParams.covering(_HEADROOM * low, _HEADROOM * high)
     else:
         return
     readers = list(result.uses())

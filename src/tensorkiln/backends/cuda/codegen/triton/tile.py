@@ -207,8 +207,8 @@ class Tile:
         args = [self._code(arg) for arg in value.args]
         match value.op:
             case "literal" if value.dtype == DType.FLOAT8:
-                bits = int(encode(value.dtype.convert(value.number)))
-                return source.assign(f"tl.full([], {bits}, tl.uint8).to(tl.float8e4nv, bitcast=True)")
+                byte = int(encode(value.dtype.convert(value.number)))
+                return source.assign(f"tl.full([], {byte}, tl.uint8).to(tl.float8e4nv, bitcast=True)")
             case "literal" if value.dtype.is_float:
                 return self._cast(source.real(value.number), DType.FLOAT32, value.dtype)
             case "literal":

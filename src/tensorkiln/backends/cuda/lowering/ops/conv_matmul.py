@@ -215,7 +215,7 @@ def batched(node: Node, a: Tensor, b: Tensor) -> Tensor:
     dtype, wide = (DType.INT8, DType.INT32) if a.dtype == DType.INT8 else (node.float_type, DType.FLOAT32)
     scale = 1.0
     if node.operand_type == DType.FLOAT8 and a.params and b.params:
-        a, b, dtype, scale = a.integers(), b.integers(), DType.FLOAT8, a.params.scale * b.params.scale
+        scale, dtype, a, b = a.params.scale * b.params.scale, DType.FLOAT8, a.integers(), b.integers()
     left = cast(a.at((*at, expr(row), expr(inner))), dtype)
     right = cast(b.at((*at, expr(inner), expr(column))), dtype)
     shape = (*lead, row.extent, column.extent)
