@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.quantize.accuracy.guard import _first_good
 from tests.support.graphs import noise, run_plainly
 from tests.support.quantization import (
     Net,
@@ -267,3 +268,11 @@ def test_embeddings_and_sequences_have_their_own_measures(text, task, measure):
     values = {row["measure"]: row["value"] for row in engine.report["accuracy"]["outputs"]}
     assert engine.report["accuracy"]["task"] == task and ("class drift" in values) == (task == "sequence")
     assert values[measure] == pytest.approx(wanted.mean(), rel=0.02)
+
+
+@pytest.mark.parametrize("noises", [[0.0] * 40, [0.5**n for n in range(40)], [np.inf, -1.0, *[1.0] * 38]])
+def test_the_search_finds_any_count_in_few_trials(noises):
+    for answer in range(1, 42):
+        tried = []
+        found = _first_good(noises, lambda n, answer=answer, tried=tried: tried.append(n) or n >= answer)
+        assert found == min(answer, 40) and len(tried) <= 10

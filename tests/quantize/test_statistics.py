@@ -1,16 +1,30 @@
 """Statistics merge exactly, and the rules find the ranges that their definitions give."""
 
+import contextlib
+
 import numpy as np
 import onnx_ir as ir
 import pytest
 
+from tensorkiln.engine.progress import silent
+from tensorkiln.graph import clean
 from tensorkiln.graph.quant_params import QuantParams
 from tensorkiln.quantize.calibrate import methods
+from tensorkiln.quantize.calibrate.observer import Watch, observing_here
+from tensorkiln.quantize.calibrate.patches import Windows, as_patches, take
 from tensorkiln.quantize.calibrate.statistics import Histogram, Moments, Peaks
+from tensorkiln.quantize.data.samples import Samples
 from tensorkiln.quantize.layers import WeightedLayer
 from tensorkiln.quantize.optimize.gptq import LayerInputs, quantize_weights, weight_scales
+from tensorkiln.quantize.runner import Runner
+from tensorkiln.vision.preprocess import Preprocess
 from tests.support.graphs import noise, run_plainly
 from tests.support.quantization import Net, images
+
+
+def all_patches(layer, data):
+    index = Windows.of(layer, data.shape).draw(10**6, seed=0)
+    return as_patches(layer, take(layer, data, index), index)
 
 
 def histogram(*arrays):
@@ -32,8 +46,8 @@ def test_histograms_are_the_same_in_any_order_and_when_merged():
 
 def test_peaks_and_moments_merge():
     data = noise(20, 3, 5)
-    peaks = Peaks.of(data[:7], (1, 3, 1), 7)
-    peaks.merge(Peaks.of(data[7:], (1, 3, 1), 13))
+    peaks = Peaks.of(data[:7].min(2), data[:7].max(2), 35)
+    peaks.merge(Peaks.of(data[7:].min(2), data[7:].max(2), 65))
     np.testing.assert_array_equal(peaks.tops[0], np.sort(data.max(2), axis=0)[:-9:-1])
     patches = noise(2, 6, 900) + np.linspace(100, 101, 900, dtype=np.float32)
     first, second = (Moments.around(part, True) for part in np.split(patches, 2, axis=2))
@@ -104,13 +118,30 @@ def test_patches_times_the_matrix_are_the_layer(op, shape, attributes):
     proto, layer = single_layer(op, shape, attributes)
     data = noise(2, 4, 9, 9)
     expected = run_plainly(proto, {"x": data})[0].swapaxes(0, 1)
-    found = layer.matrix() @ layer.patches(data, 10**6, np.random.default_rng(0))
+    found = layer.matrix() @ all_patches(layer, data)
     np.testing.assert_allclose(found.reshape(expected.shape), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [3, "n"], ids=["in the graph", "on the host"])
+@pytest.mark.parametrize(("op", "shape", "attributes"), [*LAYERS, ("MatMul", (9, 5), {})])
+def test_the_observer_sees_the_patches_of_real_samples_alone(op, shape, attributes, rows):
+    net, data = Net(rows, 4, 9, 9), noise(4, 4, 9, 9) + np.arange(4, dtype=np.float32)[:, None, None, None]
+    model = clean(ir.from_proto(net.model(y=net.op(op, net.op("Neg", net.x), noise(*shape), **attributes))))
+    layer = WeightedLayer.of(model.graph[-1])
+    with contextlib.closing(Samples(model, {}, Preprocess())) as samples:
+        samples.read(data, silent)
+        watch = Watch(layers=[layer.name], covariances=True, samples=4, rows=3)
+        with observing_here(model, watch, Runner(), 2) as observer:
+            moments = observer.observe(samples.groups(samples.all), 2).moments[layer.name]
+    patches = all_patches(layer, -data)
+    assert moments.count == patches.shape[2]
+    np.testing.assert_allclose(moments.mean, patches.mean(axis=2), atol=1e-5)
+    np.testing.assert_allclose(moments.covariance()[0, 0], np.cov(patches[0], bias=True), atol=1e-4)
 
 
 def test_compensated_rounding_and_the_bias_shift_each_lower_the_error():
     layer = single_layer("Conv", (16, 4, 5, 5), {})[1]
-    patches = layer.patches(images(200, 4, 9, 9), 10**6, np.random.default_rng(0))
+    patches = all_patches(layer, images(200, 4, 9, 9))
     moments = Moments.around(patches, True)
     moments.add(patches)
 
@@ -128,7 +159,7 @@ def test_a_short_filter_takes_the_scale_that_fits_it():
     steps = np.random.default_rng(0).integers(-20, 20, layer.weight.shape)
     steps[:, 0, 0, 0] = 126
     layer = WeightedLayer(layer.node, np.float32(steps / 100))
-    patches = layer.patches(noise(20, 4, 9, 9), 10**6, np.random.default_rng(0))
+    patches = all_patches(layer, noise(20, 4, 9, 9))
     moments = Moments.around(patches, True)
     moments.add(patches)
     rounded = quantize_weights(layer, np.ones(1), np.zeros(1), LayerInputs.of(moments))

@@ -29,7 +29,7 @@ from tensorkiln.quantize.accuracy.replay import make_replay
 from tensorkiln.quantize.calibrate import cache
 from tensorkiln.quantize.calibrate.cache_formats import format_cache
 from tensorkiln.quantize.calibrate.calibrator import Calibrator, counted
-from tensorkiln.quantize.calibrate.observer import Observer, Watch, run_group
+from tensorkiln.quantize.calibrate.observer import Watch, observing_here, run_group
 from tensorkiln.quantize.data.samples import Samples, set_aside
 from tensorkiln.quantize.data.sources import Feeds
 from tensorkiln.quantize.fp16 import Rounding, roundings, use_half
@@ -137,10 +137,10 @@ class _Job:
         if self.samples.all:
             groups = counted(self.samples, self.samples.all, self.options.progress, 0)
             runner, runs = self.runner.sized_for(network), self.samples.runs(self.samples.all)
-            extremes = Observer(self.model, Watch(), runner).observe(groups, runs).extremes
-            head = (
-                options.head if precision in QUANTIZED_PRECISIONS else None
-            )  # FP16 is held to the scores' own aim
+            with observing_here(self.model, Watch(), runner, runs) as observer:
+                extremes = observer.observe(groups, runs).extremes
+            # FP16 is held to the scores' own aim.
+            head = options.head if precision in QUANTIZED_PRECISIONS else None
             judge = Judge.choosing(self.model, self.samples, runner, (), options.task, head)
         guard, places = self._half_guard(network, model, extremes, judge, half := half_type(precision))
         moved, accuracy = enforce(guard, options.max_drop)

@@ -59,9 +59,7 @@ class Runner:
         return dataclasses.replace(self, lanes=lanes, work=network.work)
 
     @contextlib.contextmanager
-    def running(
-        self, model: ir.Model, runs: int, *, keeps_memory: bool = True, integers: bool = True
-    ) -> Iterator[Run]:
+    def running(self, model: ir.Model, runs: int, *, keeps_memory: bool = True) -> Iterator[Run]:
         """A function that runs `model`, about `runs` times and from any thread. See `compile_model`."""
         if self._gpu_pays(model, runs) and (executor := self._on_gpu(model)):
             self.devices.add("cuda")
@@ -69,7 +67,7 @@ class Runner:
                 yield executor.run
         else:
             self.devices.add("cpu")
-            yield self.on_cpu(model, runs, keeps_memory=keeps_memory, integers=integers)
+            yield self.on_cpu(model, runs, keeps_memory=keeps_memory, integers=False)
 
     def on_cpu(self, model: ir.Model, runs: int, **settings: bool) -> Run:
         """The cores that no lane takes help within each run."""

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -34,6 +36,7 @@ _NEGLIGIBLE = 0.005  # of the noise that is left
 _LEAST_COST = 0.25  # of an average unit's: what a move costs that is tiny, or of no layer
 _RESTORING_WORK = 1e12
 _RESTORING_FAILURES = 8
+_EVEN_ODDS = 0.1  # the weight of all units alike, where the search expects its answer
 
 
 @dataclass(frozen=True)
@@ -162,7 +165,8 @@ class Guard:
 
     def _fewest(self, units: list[Layers], base: Layers, good: Callable[[Layers], bool]) -> Layers:
         """The shortest run of `units` that will do, less those that turn out not to be needed."""
-        count = bisect.bisect_left(range(len(units)), True, lo=1, key=lambda n: good(base.union(*units[:n])))
+        noises = dict(self._ranking)
+        count = _first_good([noises[unit] for unit in units], lambda n: good(base.union(*units[:n])))
         moved = base.union(*units[:count])
         trial = self.network.making + self.network.work * (len(self.judge.judged) if self.judge else 1)
         tries, failures = int(_RESTORING_WORK // trial), 0
@@ -208,3 +212,18 @@ class Guard:
             )
             verdicts = map(functools.partial(self.judge.measure, samples=samples), models)
         return (verdict.noise for verdict in verdicts)
+
+
+def _first_good(noises: Sequence[float], good: Callable[[int], bool]) -> int:
+    """The least count of units, from 1, that is good, or else all of them.
+
+    The answer tends to lie where the noise does, so each trial halves that and not the count.
+    """
+    shares = [max(noise, 0.0) if math.isfinite(noise) else 0.0 for noise in noises]
+    total = sum(shares) or 1
+    odds = [0.0, *itertools.accumulate(share / total + _EVEN_ODDS / len(shares) for share in shares)]
+    low, high = 1, len(noises)
+    while low < high:
+        tried = bisect.bisect_left(odds, (odds[low - 1] + odds[high]) / 2, low, high - 1)
+        low, high = (low, tried) if good(tried) else (tried + 1, high)
+    return low

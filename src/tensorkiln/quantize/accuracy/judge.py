@@ -43,7 +43,10 @@ _SEARCHING_WORK = 5e11
 
 
 class Judge:
-    """Keeps FP32's results on the judged samples. `integers` is as for `compile_model`.
+    """Keeps FP32's results on the judged samples.
+
+    On the CPU, Q/DQ nodes run in float. That is as close to the GPU's exact sums as the CPU's integer kernels
+    are, and rewriting a graph for those takes longer than they save on a few samples.
 
     With a detector's `head`, it judges the detections too. While those are few, the samples in `spare`
     that have any join the judged ones.
@@ -58,9 +61,8 @@ class Judge:
         task: str | None,
         head: Head | None = None,
         spare: Sequence[Sample] = (),
-        integers: bool = True,
     ) -> None:
-        self._samples, self._runner, self._integers = samples, runner, integers
+        self._samples, self._runner = samples, runner
         self._outputs = list(map(name, model.graph.outputs))
         self._head = head if head and head.task == "detection" and task in (None, "detection") else None
         self.tensors = judged_tensors(model.graph)
@@ -70,7 +72,7 @@ class Judge:
         self._objects: list[Result] = []
         feeds = next(samples.groups(judged)).feeds
         # With `keeps_memory`, the results that are kept would hold on to it all.
-        with self._running(model, samples.runs(judged), keeps_memory=False, integers=integers) as run:
+        with self._running(model, samples.runs(judged), keeps_memory=False) as run:
             if task is None and self._head is None:
                 first = run(feeds)
                 task = guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
@@ -106,16 +108,14 @@ class Judge:
 
     def measure(self, model: ir.Model, samples: int | None = None) -> Verdict:
         """Judges a portable graph. On just the first `samples`, there are too few detections to judge."""
-        (verdict,) = self._verdicts(model, [{}], samples, self._integers)
+        (verdict,) = self._verdicts(model, [{}], samples)
         return verdict
 
     def replay(self, model: ir.Model, trials: Sequence[Feeds], samples: int) -> Iterator[Verdict]:
         """Judges a graph that has more inputs, once for each of their settings."""
-        return self._verdicts(model, trials, samples, integers=False)
+        return self._verdicts(model, trials, samples)
 
-    def _verdicts(
-        self, model: ir.Model, trials: Sequence[Feeds], samples: int | None, integers: bool
-    ) -> Iterator[Verdict]:
+    def _verdicts(self, model: ir.Model, trials: Sequence[Feeds], samples: int | None) -> Iterator[Verdict]:
         head, wanted = None if samples else self._head, samples or len(self.judged)
         runs = self._runs[: 1 + bisect.bisect_left(list(itertools.accumulate(map(len, self._runs))), wanted)]
         cases = (
@@ -123,7 +123,7 @@ class Judge:
             for trial in trials
             for members, truth in zip(runs, self._truth, strict=False)
         )
-        with self._running(model, len(trials) * len(runs), keeps_memory=True, integers=integers) as run:
+        with self._running(model, len(trials) * len(runs), keeps_memory=True) as run:
 
             def errors(case: tuple[Feeds, Group, Results]) -> tuple[list[Tally], Group, Results]:
                 (trial, group, truth), own = case, [Tally(part) for part in self.parts]
@@ -169,12 +169,10 @@ class Judge:
             self._head, self._objects = None, []
             return []
 
-    def _running(
-        self, model: ir.Model, runs: int, keeps_memory: bool, integers: bool
-    ) -> AbstractContextManager[Run]:
+    def _running(self, model: ir.Model, runs: int, keeps_memory: bool) -> AbstractContextManager[Run]:
         if set(self.tensors).difference(self._outputs):
             model = with_outputs(model, self.tensors)
-        return self._runner.running(model, runs, integers=integers, keeps_memory=keeps_memory)
+        return self._runner.running(model, runs, keeps_memory=keeps_memory)
 
     def _results(self, run: Run, group: Group) -> tuple[dict[str, Array], dict[str, Array]]:
         """The judged tensors, and the model's outputs."""

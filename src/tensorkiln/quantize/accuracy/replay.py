@@ -35,7 +35,7 @@ def make_replay(network: Network, plan: Quantization, units: Sequence[frozenset[
     """Each layer runs in float, and an If may then replace its result. A unit's layers read one tensor."""
     model = emit(network, plan, frozenset(), {})
     nodes = {name(node): node for node in model.graph}
-    switches = {unit: make_input("quantized", (), ir.DataType.BOOL) for unit in units}
+    switches = {unit: make_input("tensorkiln/quantized", (), ir.DataType.BOOL) for unit in units}
     model.graph.inputs.extend(switches.values())
     for unit, switch in switches.items():
         placement = place(network, unit, plan.storage.ranges)

@@ -90,7 +90,7 @@ class Comparison:
         layers, tensors = self._layers(_evenly_spaced(self.samples.all, _LAYER_SAMPLES))
         judged = _evenly_spaced(self.samples.all, _JUDGED_SAMPLES)
         task = (self.engine_report.get("accuracy") or {}).get("task")
-        judge = Judge(self.source, self.samples, Runner(), judged, task, self.head, integers=False)
+        judge = Judge(self.source, self.samples, Runner(), judged, task, self.head)
         comparable = set(judge.tensors) <= {name(value) for value in activations(self.portable.graph)}
         return {
             "samples": len(self.samples.all),

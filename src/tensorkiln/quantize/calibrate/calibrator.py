@@ -176,8 +176,11 @@ class Calibrator:
             layers=[key for key in network.candidates if _is_ungrouped_or_conv(network, key)],
             covariances=auto,
             samples=len(sampled),
+            rows=next(samples.groups(sampled)).rows,
         )
-        with observing(network.model, watch, self.options.workers, self.runner) as observer:
+        crops = zoomed_crops_per_sample(len(samples.all), network.work) if auto else 0
+        runs = samples.runs(samples.all) * (1 + crops)
+        with observing(network.model, watch, self.options.workers, self.runner, runs) as observer:
 
             def observe(some: list[Sample], done: int, moments: bool) -> Statistics:
                 return observer.observe(
@@ -187,10 +190,9 @@ class Calibrator:
             first = observe(sampled, 0, moments=True)
             first.merge(observe(rest, len(sampled), moments=False))
             second = observe(held, len(fitted), moments=False)
-            count = zoomed_crops_per_sample(len(samples.all), network.work) if auto else 0
             for statistics, some in ((first, fitted), (second, held)):
                 seen = observer.observe(
-                    zoomed_crops(samples.groups(some), count), samples.runs(some) * count, moments=False
+                    zoomed_crops(samples.groups(some), crops), samples.runs(some) * crops, moments=False
                 )
                 statistics.merge(Statistics(peaks=seen.peaks))
         return first, second

@@ -13,7 +13,7 @@ from tensorkiln.backends.portable import pack_graph, unpack_graph
 from tensorkiln.engine.cpu_plan import OnnxGraph
 from tensorkiln.engine.weights import Array, TensorStore
 from tensorkiln.options import Pool, Workers
-from tensorkiln.quantize.calibrate.observer import Observer, Watch
+from tensorkiln.quantize.calibrate.observer import Observer, Watch, observing_here
 from tensorkiln.quantize.calibrate.statistics import Statistics
 from tensorkiln.quantize.data.samples import Group
 from tensorkiln.quantize.runner import Runner
@@ -23,10 +23,11 @@ _SHARE_BYTES = 64 << 20  # of samples, which wait in memory until a worker has r
 
 @contextlib.contextmanager
 def observing(
-    model: ir.Model, watch: Watch, workers: Workers | None, runner: Runner
+    model: ir.Model, watch: Watch, workers: Workers | None, runner: Runner, runs: int
 ) -> Iterator[Observer | DistributedObserver]:
     if workers is None:
-        yield Observer(model, watch, runner)
+        with observing_here(model, watch, runner, runs) as observer:
+            yield observer
         return
     store = TensorStore()
     graph = pack_graph(model, store)
@@ -73,5 +74,6 @@ class _Task:
     moments: bool = True
 
     def __call__(self, groups: list[Group], threads: int) -> Statistics:
-        observer = Observer(unpack_graph(self.graph, self.tensors), self.watch, Runner(threads))
-        return observer.observe(groups, len(groups), self.moments)
+        model = unpack_graph(self.graph, self.tensors)
+        with observing_here(model, self.watch, Runner(threads), len(groups)) as observer:
+            return observer.observe(groups, len(groups), self.moments)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,13 +16,15 @@ from tensorkiln.backends.cpu import Run, compile_model
 from tensorkiln.engine.errors import CalibrationError, InputError
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph.edit import with_outputs
-from tensorkiln.graph.query import activations, name
+from tensorkiln.graph.query import activations, name, static_shape
+from tensorkiln.quantize.calibrate.patches import Windows, as_patches, take
 from tensorkiln.quantize.calibrate.probe import Probe, make_probe
 from tensorkiln.quantize.calibrate.statistics import Histogram, Moments, Peaks, Statistics
-from tensorkiln.quantize.data.samples import Group
+from tensorkiln.quantize.data.samples import Group, Sample
 from tensorkiln.quantize.layers import WeightedLayer
 from tensorkiln.quantize.runner import Runner
 
+_PENDING_RUNS, _PENDING_BYTES = 64, 64 << 20  # whose results wait to be taken in together
 _PIXEL_SCALES = (1 / 255, 1.0)
 
 
@@ -35,101 +38,185 @@ class Watch:
     layers: list[str] = field(default_factory=list)  # the moments of their inputs
     covariances: bool = False  # of `layers`; else only means
     samples: int = 1  # how many there will be, so that each gives its share of patches
+    rows: int = 1  # of a run, where the model's batch is fixed
+
+
+class _Ends(NamedTuple):
+    """A tensor's minima and maxima in one run, as [sample, channel]. One row may stand for all samples."""
+
+    lows: Array
+    highs: Array
+    size: int
+
+
+@dataclass
+class _Seen:
+    """What is kept of one run."""
+
+    samples: Sequence[Sample]
+    extremes: Array  # [tensor, end], of those that the probe reduces as a whole
+    statistics: Statistics
+    ends: dict[str, _Ends] = field(default_factory=dict)
+    patches: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(a.nbytes for a in (*self.patches.values(), *(ends.lows for ends in self.ends.values())))
+
+
+@contextlib.contextmanager
+def observing_here(model: ir.Model, watch: Watch, runner: Runner, runs: int) -> Iterator[Observer]:
+    """An observer for about `runs` groups in all."""
+    found = (WeightedLayer.of(node) for node in model.graph if name(node) in watch.layers)
+    layers = [layer for layer in found if isinstance(layer, WeightedLayer)]
+    probe = make_probe(
+        model,
+        {key: watch.channels.get(key, (1,)) for key in watch.tensors},
+        watch.tensors if watch.histograms else [],
+        [(layer, _patch_count(layer, watch, watch.rows)) for layer in layers],
+    )
+    with runner.running(probe.model, runs) as run:
+        yield Observer(model, watch, {layer.name: layer for layer in layers}, probe, run, runner)
 
 
 class Observer:
-    """Tensors are reduced inside the graph, so they are never all in memory, and need not leave a GPU."""
+    """Tensors are reduced inside the graph, so they are never all in memory, and need not leave a GPU.
 
-    def __init__(self, model: ir.Model, watch: Watch, runner: Runner) -> None:
-        self._model, self._watch, self._runner = model, watch, runner
-        found = (WeightedLayer.of(node) for node in model.graph if name(node) in watch.layers)
-        self._layers = [layer for layer in found if isinstance(layer, WeightedLayer)]
+    A run leaves hundreds of small arrays. Those of many runs are taken in at once, or else Python would limit
+    the rate. How many does not depend on the lanes, so sums always round alike.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        watch: Watch,
+        layers: Mapping[str, WeightedLayer],
+        probe: Probe,
+        run: Run,
+        runner: Runner,
+    ) -> None:
+        self._model, self._watch, self._layers = model, watch, layers
+        self._probe, self._run, self._runner = probe, run, runner
         self._tensors = [name(value) for value in activations(model.graph)]
-        self._watched = {key: watch.channels.get(key, (1,)) for key in watch.tensors}
+        self._watched = frozenset(watch.tensors)
+        self._extremes = [name(end) for ends in probe.extremes.values() for end in ends]
+        self._sums = [name(digest.total) for digest in probe.by_channel.values()]
 
     def observe(self, groups: Iterable[Group], count: int, moments: bool = True) -> Statistics:
         """There are about `count` groups."""
-        statistics, layers = Statistics(), self._layers if moments else []
+        statistics, pending, nbytes = Statistics(), [], 0
         if not count:
             return statistics
-        whole = self._watch.tensors if self._watch.histograms else [name(layer.data) for layer in layers]
-        probe = make_probe(self._model, self._watched, whole)
-        with self._runner.running(probe.model, count) as run:
-
-            def in_a_lane(group: Group) -> tuple[Group, dict[str, Array], dict[str, Histogram]]:
-                results = {**group.feeds, **run_group(run, group)}
-                counted = self._watch.tensors if self._watch.histograms else ()
-                return group, results, {key: _histogram(group.real(results[key])) for key in counted}
-
-            def look(
-                group: Group, results: dict[str, Array], histograms: dict[str, Histogram]
-            ) -> dict[str, Array]:
-                statistics.merge(self._statistics(probe, results, group))
-                statistics.merge(Statistics(histograms=histograms))
-                arrays = ((layer, group.real(results[name(layer.data)])) for layer in layers)
-                return {each.name: self._patches(each, data, group) for each, data in arrays if data.size}
-
-            with contextlib.closing(self._runner.map(in_a_lane, groups)) as seen:
-                while wave := [look(*each) for each in itertools.islice(seen, self._runner.lanes)]:
-                    self._add_moments(statistics, wave)
+        cases = ((group, self._draw(group) if moments else None) for group in groups)
+        with contextlib.closing(self._runner.map(lambda case: self._look(*case), cases)) as runs:
+            for seen in runs:
+                statistics.merge(seen.statistics)
+                pending.append(dataclasses.replace(seen, statistics=Statistics()))
+                if (nbytes := nbytes + seen.nbytes) >= _PENDING_BYTES or len(pending) == _PENDING_RUNS:
+                    self._take_in(statistics, pending)
+                    pending, nbytes = [], 0
+        if pending:
+            self._take_in(statistics, pending)
         return statistics
 
-    def _statistics(self, probe: Probe, results: Mapping[str, Array], group: Group) -> Statistics:
-        statistics = Statistics(samples=len(group.samples))
-        for key in self._tensors:
-            if key in probe.extremes:
-                low, high = (float(results[name(end)]) for end in probe.extremes[key])
-                if not low > high:  # it is for an empty tensor
-                    statistics.extremes[key] = low, high
-            elif digest := probe.by_channel.get(key):
-                lows, highs, sums = (
-                    results[name(each)] for each in (digest.lows, digest.highs, digest.total)
-                )
-                if np.isnan(sums).any():
-                    self._require_finite(group)
-                if size := digest.count(results):
-                    ends = group.real(np.concatenate([lows, highs], axis=digest.axis))
-                    self._add_tensor(statistics, key, ends, size // len(lows) * len(ends), group)
-            elif (array := group.real(results[key])).size:
-                self._add_tensor(statistics, key, array, array.size, group)
-        return statistics
+    def _draw(self, group: Group) -> list[Array]:
+        """The index for each of the probe's draws. It leaves out the rows that only fill the batch."""
+        real, indices = len(group.samples), []
+        for windows, count in self._probe.draws:
+            rows = windows.rows * real // group.rows if windows.rows % group.rows == 0 else windows.rows
+            share = max(count * real // group.rows, 1)
+            indices.append(dataclasses.replace(windows, rows=rows).draw(share, group.seed))
+        return indices
 
-    def _add_tensor(self, statistics: Statistics, key: str, array: Array, size: int, group: Group) -> None:
-        """`array` has the same extremes in each sample and channel as the tensor, which has `size` values."""
-        low, high = float(array.min()), float(array.max())
-        watched = key in self._watched
-        if math.isnan(high) or (watched and math.isinf(high - low)):
+    def _look(self, group: Group, indices: list[Array] | None) -> _Seen:
+        """Runs in a lane. Without `indices` it keeps no patches."""
+        draws = self._probe.draws.values()
+        feeds = {name(draw.index): np.zeros(static_shape(draw.index) or (), np.int64) for draw in draws}
+        for feed, index in zip(feeds.values(), indices or (), strict=False):
+            feed[:, : index.shape[1]] = np.maximum(index, 0)
+        results = {**group.feeds, **run_group(lambda given: self._run({**given, **feeds}), group)}
+        extremes = np.array([results[key] for key in self._extremes], np.float64).reshape(-1, 2)
+        seen = _Seen(group.samples, extremes, Statistics(samples=len(group.samples)))
+        if self._sums and not np.isfinite(np.concatenate([results[key] for key in self._sums], None)).all():
             self._require_finite(group)
-        statistics.extremes[key] = low, high
-        if watched and (peak := max(high, -low)) > 0:
-            by_row = array.shape[:1] == (len(group.samples),) and len(array) > 1
-            row = int(np.abs(array).reshape(len(array), -1).max(axis=1).argmax()) if by_row else 0
-            statistics.records[key] = peak, group.samples[row].digest
-        if (channels := self._watch.channels.get(key)) is not None:
-            channels = channels if math.prod(channels) > 1 else (1,) * array.ndim
-            statistics.peaks[key] = peaks = Peaks.of(array, channels, len(group.samples))
-            peaks.values = size // math.prod(channels)
-            if key in group.feeds:
-                statistics.exact_scales[key] = _exact_scales(array, low, high)
+        for key in self._tensors:
+            if key not in self._probe.extremes and (ends := self._ends(key, results, group)):
+                seen.ends[key] = ends
+                if key in group.feeds and key in self._watch.channels:
+                    seen.statistics.exact_scales[key] = _exact_scales(group.real(results[key]), ends)
+        for key in self._watch.tensors if self._watch.histograms else ():
+            seen.statistics.histograms[key] = _histogram(group.real(results[key]))
+        if indices is not None:
+            seen.patches = self._patches(results, group, indices)
+        return seen
 
-    def _patches(self, layer: WeightedLayer, data: Array, group: Group) -> Array:
-        columns = layer.weight.size // layer.weight.shape[layer.weight_axis] * layer.groups
-        total = min(max((1 << 23) // columns, 8192), 65536) if self._watch.covariances else 4096
-        count = max(total * len(group.samples) // self._watch.samples, 4)
-        return layer.patches(data, count, np.random.default_rng(group.seed))
+    def _ends(self, key: str, results: Mapping[str, Array], group: Group) -> _Ends | None:
+        """None for an empty tensor."""
+        channels, rows = self._watch.channels.get(key, (1,)), len(group.samples)
+        if digest := self._probe.by_channel.get(key):
+            if not (size := digest.count(results)):
+                return None
+            lows, highs = results[name(digest.lows)], results[name(digest.highs)]
+            size = size // len(lows) * len(group.real(lows))
+            return _Ends(*_by_sample(group.real(lows), group.real(highs), channels, rows), size)
+        if not (array := group.real(results[key])).size:
+            return None
+        ends = _Ends(*_by_sample(array, array, channels, rows), array.size)
+        low, high = float(ends.lows.min()), float(ends.highs.max())
+        if math.isnan(high) or (key in self._watched and math.isinf(high - low)):
+            self._require_finite(group)
+        return ends
 
-    def _add_moments(self, statistics: Statistics, wave: list[dict[str, Array]]) -> None:
-        """Layers go side by side. Each takes its samples in order, so that its sums always round alike."""
+    def _patches(self, results: Mapping[str, Array], group: Group, indices: list[Array]) -> dict[str, Array]:
+        patches = {
+            key: as_patches(self._layers[key], results[name(taken)], index)
+            for draw, index in zip(self._probe.draws.values(), indices, strict=True)
+            for key, taken in draw.taken.items()
+        }
+        drawn: dict[tuple[Windows, int], Array] = {}
+        for key, layer in self._layers.items():
+            if key not in patches and (data := group.real(results[name(layer.data)])).size:
+                kind = Windows.of(layer, data.shape), _patch_count(layer, self._watch, len(group.samples))
+                if kind not in drawn:
+                    drawn[kind] = kind[0].draw(kind[1], group.seed)
+                patches[key] = as_patches(layer, take(layer, data, drawn[kind]), drawn[kind])
+        return patches
 
-        def add(key: str) -> Moments | None:
-            moments = statistics.moments.get(key)
-            for patches in (each[key] for each in wave if key in each):
-                moments = moments or Moments.around(patches, self._watch.covariances)
-                moments.add(patches)
+    def _take_in(self, statistics: Statistics, runs: list[_Seen]) -> None:
+        extremes = np.stack([seen.extremes for seen in runs])
+        lows, highs = np.fmin.reduce(extremes[..., 0]).tolist(), np.fmax.reduce(extremes[..., 1]).tolist()
+        whole = dict(zip(self._probe.extremes, zip(lows, highs, strict=True), strict=True))
+        found = Statistics()
+        for key in self._tensors:
+            if key in whole and not whole[key][0] > whole[key][1]:  # it is for an empty tensor
+                found.extremes[key] = whole[key]
+            elif having := [seen for seen in runs if key in seen.ends]:
+                self._add_tensor(found, key, having)
+        statistics.merge(found)
+
+        def add(key: str) -> Moments:
+            patches = np.concatenate([seen.patches[key] for seen in runs if key in seen.patches], axis=2)
+            moments = statistics.moments.get(key) or Moments.around(patches, self._watch.covariances)
+            moments.add(patches)
             return moments
 
-        keys = list(dict.fromkeys(key for each in wave for key in each))
-        statistics.moments.update(zip(keys, filter(None, list(self._runner.map(add, keys))), strict=True))
+        keys = [key for key in self._layers if any(key in seen.patches for seen in runs)]
+        statistics.moments.update(zip(keys, list(self._runner.map(add, keys)), strict=True))
+
+    def _add_tensor(self, statistics: Statistics, key: str, runs: list[_Seen]) -> None:
+        ends = [seen.ends[key] for seen in runs]
+        lows, highs = (
+            np.concatenate([each.lows for each in ends]),
+            np.concatenate([each.highs for each in ends]),
+        )
+        statistics.extremes[key] = float(lows.min()), float(highs.max())
+        if key in self._watched:
+            owners = [one.digest for seen in runs for one in seen.samples[: len(seen.ends[key].lows)]]
+            peaks = np.maximum(highs, -lows).max(axis=1).tolist()
+            if (record := max(zip(peaks, owners, strict=True)))[0] > 0:
+                statistics.records[key] = record
+        if key in self._watch.channels:
+            statistics.peaks[key] = Peaks.of(lows, highs, sum(each.size for each in ends) // lows.shape[1])
 
     def _require_finite(self, group: Group) -> None:
         """Names the first tensor that is not finite, and the sample that made it so."""
@@ -162,8 +249,27 @@ def _histogram(array: Array) -> Histogram:
     return histogram
 
 
-def _exact_scales(array: Array, low: float, high: float) -> frozenset[float]:
+def _patch_count(layer: WeightedLayer, watch: Watch, samples: int) -> int:
+    """The share of some samples in the layer's patches."""
+    columns = layer.weight.size // layer.weight.shape[layer.weight_axis] * layer.groups
+    total = min(max((1 << 23) // columns, 8192), 65536) if watch.covariances else 4096
+    return max(total * samples // watch.samples, 4)
+
+
+def _by_sample(lows: Array, highs: Array, channels: tuple[int, ...], rows: int) -> tuple[Array, Array]:
+    """The minima and the maxima as [sample, channel]. `channels` broadcasts against the arrays."""
+    count = math.prod(channels)
+    channels = channels if count > 1 else (1,) * lows.ndim
+    by_row = rows > 1 and lows.shape[:1] == (rows,) and channels[0] == 1
+    if lows.size > count * (rows if by_row else 1):
+        axes = tuple(axis for axis, size in enumerate(channels) if size == 1 and (axis or not by_row))
+        lows, highs = lows.min(axes), highs.max(axes)
+    return lows.reshape(-1, count), highs.reshape(-1, count)
+
+
+def _exact_scales(array: Array, ends: _Ends) -> frozenset[float]:
     """The scales for which the values are whole numbers from 0 to 255, which INT8 can hold exactly."""
+    low, high = ends.lows.min(), ends.highs.max()
     return frozenset(
         scale
         for scale in _PIXEL_SCALES

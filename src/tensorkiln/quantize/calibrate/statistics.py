@@ -15,7 +15,6 @@ _HALF_BINS = 1 << 14
 _CHUNK = 1 << 17
 _PEAKS = 8
 _BLOCK = 576
-_BUFFERED_POSITIONS = 256
 
 
 @dataclass
@@ -68,16 +67,9 @@ class Peaks:
     values: int = 0  # in one channel, over all samples
 
     @classmethod
-    def of(cls, array: Array, channels: tuple[int, ...], rows: int) -> Self:
-        """`channels` broadcasts against the array, which holds `rows` samples."""
-        by_row = rows > 1 and array.shape[:1] == (rows,) and channels[0] == 1
-        axes = tuple(axis for axis, size in enumerate(channels) if size == 1 and (axis or not by_row))
-        count = math.prod(channels)
-        sides = [
-            array.max(axes, initial=0).reshape(-1, count),
-            -array.min(axes, initial=0).reshape(-1, count),
-        ]
-        return cls(_largest(np.stack(sides)), rows if by_row else 1, array.size // count)
+    def of(cls, lows: Array, highs: Array, values: int) -> Self:
+        """From the minima and the maxima, as [sample, channel]."""
+        return cls(_largest(np.maximum(np.stack([highs, -lows]), 0)), len(lows), values)
 
     def centred(self) -> tuple[Array, Peaks]:
         """The middle of each channel's range, and the peaks about it."""
@@ -106,8 +98,6 @@ class Moments:
     gram: Array | None  # [group, block, column, column], about `centre`
     centre: Array
     count: int = 0
-    _buffer: Array | None = None  # one allocation: many small ones among large would fragment the heap
-    _buffered: int = 0
 
     @classmethod
     def around(cls, patches: Array, second: bool) -> Self:
@@ -125,14 +115,9 @@ class Moments:
     def add(self, patches: Array) -> None:
         self.total += patches.sum(axis=2, dtype=np.float64)
         self.count += patches.shape[2]
-        if self.gram is None:
-            return
-        if (filled := self._buffered + patches.shape[2]) >= _BUFFERED_POSITIONS:
-            self._flush(patches)
-            return
-        if self._buffer is None:
-            self._buffer = np.empty((*patches.shape[:2], _BUFFERED_POSITIONS), np.float32)
-        self._buffer[..., self._buffered : filled], self._buffered = patches, filled
+        if self.gram is not None:
+            blocks = self._blocks(patches - self.centre[..., None])
+            self.gram += blocks @ blocks.swapaxes(2, 3)
 
     def merge(self, other: Self) -> None:
         if self.gram is not None and other.gram is not None:
@@ -141,7 +126,6 @@ class Moments:
         self.count += other.count
 
     def covariance(self) -> Array:
-        self._flush()
         assert self.gram is not None
         return np.asarray(self.gram / max(self.count, 1) - self._outer(self.mean - self.centre), np.float32)
 
@@ -155,13 +139,6 @@ class Moments:
         if spare := blocks * width - patches.shape[1]:
             patches = np.pad(patches, ((0, 0), (0, spare), (0, 0)))
         return patches.reshape(groups, blocks, width, -1)
-
-    def _flush(self, *more: Array) -> None:
-        held = [self._buffer[..., : self._buffered]] if self._buffer is not None and self._buffered else []
-        if (held or more) and self.gram is not None:
-            blocks = self._blocks(np.concatenate([*held, *more], axis=2) - self.centre[..., None])
-            self.gram += blocks @ blocks.swapaxes(2, 3)
-            self._buffered = 0
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -89,11 +90,18 @@ class Samples:
             self._spool.close()
 
     def read(self, data: object, progress: Progress) -> None:
-        for batch in read_batches(data, self.inputs, self._preprocess):
-            for label, feeds in self._split(batch):
-                self.all.append(self._keep(label, feeds, batch.image))
+        batches = read_batches(data, self.inputs, self._preprocess)
+        for are_images, alike in itertools.groupby(batches, lambda batch: batch.image is not None):
+            if are_images:
+                jobs = (functools.partial(list, self._digested(batch)) for batch in alike)
+                found: Iterable[Iterable[tuple[Sample, Feeds]]] = overlapped(jobs, decoding_threads())
+            else:  # never read ahead, since the source may fill the same array again
+                found = map(self._digested, alike)
+            for sample, feeds in itertools.chain.from_iterable(found):
+                is_full = self._spool is not None and self._spool.tell() >= _SPOOLED_IMAGE_BYTES
+                offset = None if sample.image and is_full else self._write(feeds.values())
+                self.all.append(dataclasses.replace(sample, offset=offset))
                 progress("Reading calibration data", len(self.all), None)
-                batch.release()
         if not self.all:
             where = f" {data}" if isinstance(data, str | Path) else ""
             raise CalibrationError(
@@ -202,21 +210,21 @@ class Samples:
             f"{label}: input {spec.name!r} has shape {array.shape}, but the model takes {spec.shape}.", hint
         )
 
-    def _keep(self, label: str, feeds: Feeds, image: Path | None) -> Sample:
-        digest = hashlib.sha256()
-        for array in feeds.values():
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        is_full = self._spool is not None and self._spool.tell() >= _SPOOLED_IMAGE_BYTES
-        offset = None if image and is_full else self._write(feeds.values())
-        shapes = tuple(array.shape for array in feeds.values())
-        return Sample(shapes, digest.digest(), label, sum(a.nbytes for a in feeds.values()), offset, image)
+    def _digested(self, batch: Batch) -> Iterator[tuple[Sample, Feeds]]:
+        for label, feeds in self._split(batch):
+            digest = hashlib.sha256()
+            for array in feeds.values():
+                digest.update(_bytes_of(array))
+            shapes, nbytes = tuple(a.shape for a in feeds.values()), sum(a.nbytes for a in feeds.values())
+            yield Sample(shapes, digest.digest(), label, nbytes, None, batch.image), feeds
+            batch.release()
 
     def _write(self, arrays: Iterable[Array]) -> int:
         try:
             self._spool = self._spool or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - see `close`
             offset = self._spool.seek(0, 2)
             for array in arrays:
-                rest = memoryview(array.tobytes())
+                rest = _bytes_of(array)
                 while rest:
                     rest = rest[self._spool.write(rest) :]
         except OSError as error:
@@ -254,6 +262,10 @@ def set_aside(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
     ranked = sorted(samples, key=lambda sample: sample.digest)
     count = min(len(samples) // 4, 32)
     return sorted(ranked[count:]), sorted(ranked[:count])
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _has_batch_axis(model: ir.Model, inputs: Sequence[TensorSpec]) -> bool:
