@@ -2,7 +2,8 @@
 
     TENSORKILN_DATA=DIR python -m benchmarks.trained [NAME...] [--batch 1 16] [--images 128]
 
-Each build has a new process and an empty cache folder, and is timed from the call to the saved engine.
+Each build has a new process, and is timed from the call to the saved engine. INT8 starts with an empty cache
+folder, and FP16 with the one that INT8 leaves.
 ResNet-50 and ViT have seeded weights. YOLOv8 is that of nudenet==3.4.2.
 """
 
@@ -11,6 +12,7 @@ import collections
 import functools
 import multiprocessing
 import os
+import shutil
 import tempfile
 import time
 import warnings
@@ -84,11 +86,11 @@ def calibration_list(data, count, path):
     return path
 
 
-def _build(model, target, options):
+def _build(model, target, cache, options):
     """The seconds of each stage."""
     marks = [("Starting", time.perf_counter())]
-    with tempfile.TemporaryDirectory() as cache, warnings.catch_warnings(action="ignore"):
-        os.environ["TENSORKILN_CACHE"] = cache
+    os.environ["TENSORKILN_CACHE"] = str(cache)
+    with warnings.catch_warnings(action="ignore"):
         tk.build(
             model,
             save_to=target,
@@ -109,10 +111,12 @@ def build(name, batch, precision, data, arguments):
         return target
     options = {"precision": precision, "shapes": {tensor: (batch, *shape)}, "preprocess": preprocess}
     options |= {"device": arguments.device, "targets": arguments.target}
+    cache = arguments.folder / f"{name}-{batch}-{arguments.images}.cache"
     if precision == "int8":
+        shutil.rmtree(cache, ignore_errors=True)
         options["calibration"] = calibration_list(data, arguments.images, target.with_suffix(".txt"))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        stages = pool.submit(_build, find(data, arguments.folder), target, options).result()
+        stages = pool.submit(_build, find(data, arguments.folder), target, cache, options).result()
     longest = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in stages.most_common() if seconds > 0.5)
     print(f"{name} at batch {batch} in {precision}: built in {stages.total():.1f} s ({longest})", flush=True)
     return target
@@ -127,10 +131,10 @@ def compare(name, batch, paths):
             for _ in range(_ROUNDS)
         ]
         slow, fast = map(min, zip(*rounds, strict=True))
-        share = integers.report["int8_mac_fraction"]
+        share, moved = integers.report["int8_mac_fraction"], integers.report["accuracy"]["moved_for_speed"]
     print(
         f"{name} at batch {batch}: FP16 {slow:.0f} µs, INT8 {fast:.0f} µs, {slow / fast:.2f}×, "
-        f"{share:.0%} in INT8"
+        f"{share:.0%} in INT8, {len(moved)} layers moved for speed"
     )
 
 

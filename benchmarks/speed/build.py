@@ -38,7 +38,13 @@ class Engines:
         start, ranges = time.perf_counter(), self._ranges if precision == "int8" else None
         with warnings.catch_warnings(action="ignore", category=tk.KilnWarning):
             engine = tk.build(
-                self._model, precision=precision, ranges=ranges, device="cuda", tune=tune, check=False
+                self._model,
+                precision=precision,
+                ranges=ranges,
+                device="cuda",
+                tune=tune,
+                check=False,
+                force_precision=True,
             )
         with engine:
             engine.metadata["tuning_seconds" if tune else "build_seconds"] = (

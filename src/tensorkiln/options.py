@@ -92,6 +92,7 @@ class BuildOptions:
     truth: Any = None
     max_drop: float | None = None
     keep_float: Sequence[str] = ()
+    force_precision: bool = False
     device: str = "auto"
     targets: Sequence[str] = ()
     cuda_version: int | None = None
@@ -119,7 +120,7 @@ class BuildOptions:
             workspace=None if self.workspace is None else parse_bytes(self.workspace, "workspace"),
             progress=self.progress or silent,
         )
-        for name in ("random_weights", "strict", "tune", "check"):
+        for name in ("random_weights", "force_precision", "strict", "tune", "check"):
             vars(self)[name] = require_bool(name, getattr(self, name))
         for name, hint, is_valid in _CHECKS:
             if (value := getattr(self, name)) is not None and not is_valid(value):

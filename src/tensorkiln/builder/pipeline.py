@@ -53,6 +53,7 @@ def build(
     truth: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     max_drop: float | None = None,
     keep_float: str | Sequence[str] = (),
+    force_precision: bool = False,
     device: str = "auto",
     targets: str | Sequence[str] | None = None,
     cuda_version: int | None = None,
@@ -93,6 +94,7 @@ def build(
             of that function's arguments.
         max_drop: How much accuracy may be lost.
         keep_float: Layers that stay in FP32.
+        force_precision: Keep layers in INT8 or FP8 even where a tuned build finds FP16 faster.
         device: Where to tune and run: "auto", "cpu", "simulator", "cuda" or "cuda:N".
         targets: GPU architectures to compile for, such as "sm_86". They need no GPU.
         cuda_version: 12 for code that also loads on CUDA 12 drivers. By default, target and driver decide.

@@ -83,7 +83,7 @@ def _score(options: BuildOptions, model: ir.Model) -> float:
 
 
 def settle(source: ir.Model, model: ir.Model, options: BuildOptions, gpu: Device | None) -> Outcome:
-    checkpoint = None if options.metric else _checkpoint(model, options)
+    checkpoint = None if options.metric else _checkpoint(model, options, gpu)
     if checkpoint and (resumed := _resume(checkpoint, options)):
         options.progress("Reusing the calibration of a build that did not finish", 0, None)
         return resumed
@@ -138,12 +138,13 @@ def _resume(checkpoint: Path, options: BuildOptions) -> Outcome | None:
     return Outcome(data, sample or None, new_cache, checkpoint)
 
 
-def _checkpoint(model: ir.Model, options: BuildOptions) -> Path | None:
+def _checkpoint(model: ir.Model, options: BuildOptions, gpu: Device | None) -> Path | None:
     """None when there is no calibration, or when its data cannot be read twice."""
     if options.calibration is None:
         return None
     settings = {name: value for name, value in vars(options).items() if name not in _NOT_IN_KEY}
-    digest = hashlib.sha256(repr((RELEASE, settings)).encode(errors="replace"))
+    timed_on = gpu and options.tune and (gpu.name, options.targets)  # which may move layers for speed
+    digest = hashlib.sha256(repr((RELEASE, settings, timed_on or None)).encode(errors="replace"))
     files = [*sorted(Path(quantize.__file__).parent.rglob("*.py")), Path(precision.__file__)]
     if isinstance(options.cache, str | os.PathLike) and os.path.isfile(options.cache):  # noqa: PTH113
         files.append(Path(options.cache))

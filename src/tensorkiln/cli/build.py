@@ -104,6 +104,9 @@ def build(
     ignore: options.Ignore = None,
     max_drop: Annotated[float | None, _option(metavar="X", help="How much accuracy may be lost.")] = None,
     keep_float: Annotated[list[str] | None, _option(metavar="LAYER", help="Keep this layer in FP32.")] = None,
+    force_precision: Annotated[
+        bool, _option("--force-precision", help="Keep layers in INT8 or FP8 even where FP16 is faster.")
+    ] = False,
     device: options.Device = "auto",
     target: Annotated[
         list[str] | None, _option(metavar="sm_NN", help="Compile for this GPU architecture, present or not.")
@@ -170,6 +173,7 @@ def build(
         truth={name: value for name, value in labelled.items() if value} or None,
         max_drop=max_drop,
         keep_float=keep_float or (),
+        force_precision=force_precision,
         device=device,
         targets=target,
         cuda_version=cuda_version,

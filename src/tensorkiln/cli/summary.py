@@ -129,6 +129,8 @@ def _accuracy(report: Report) -> Iterator[Line]:
             f"{snr} dB of signal to noise against FP32, on {samples} sample(s), judged as {task}",
         )
         yield "", ", ".join(_worst_of_each_measure(findings))
+    if accuracy.get("moved_for_speed"):
+        yield "Trade-off", f"--force-precision keeps in {asked.upper()} the layers that are faster in FP16."
     if accuracy.get("moved_to_float") or accuracy.get("kept_in_fp32"):
         yield (
             "Trade-off",

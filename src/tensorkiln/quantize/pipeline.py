@@ -8,6 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from tensorkiln.quantize.accuracy.budget import allowed_drop, checked_metric, en
 from tensorkiln.quantize.accuracy.guard import Guard, Layers, Metric
 from tensorkiln.quantize.accuracy.judge import Judge
 from tensorkiln.quantize.accuracy.replay import make_replay
+from tensorkiln.quantize.background_tuning import BackgroundTuner, Tuned
 from tensorkiln.quantize.calibrate import cache
 from tensorkiln.quantize.calibrate.cache_formats import format_cache
 from tensorkiln.quantize.calibrate.calibrator import Calibrator, counted
@@ -38,12 +40,14 @@ from tensorkiln.quantize.optimize.bias_correction import correct_biases
 from tensorkiln.quantize.qdq.emit import emit
 from tensorkiln.quantize.qdq.prequantized import is_quantized, protect_dynamic_scales, restate
 from tensorkiln.quantize.runner import Runner
+from tensorkiln.quantize.speed_check import SpeedCheck, checks_speed
 from tensorkiln.runtime.cuda import Device
 from tensorkiln.vision.preprocess import Preprocess
 
 _FEW_SAMPLES = 10
 _HALF_SHARE = 0.5  # of an aim: what the FP16 tensors of an INT8 engine may take
 _MOVED = "the accuracy guard moved it to float"
+_SLOWER = "this GPU runs it faster in FP16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +74,15 @@ def apply_precision(
     if precision != "fp32" or quantized:
         open_branches(model)
     cache.require_tensors(model.graph, options.ranges)
-    with contextlib.closing(Samples(model, options.shapes, options.preprocess or Preprocess())) as samples:
+    calibrates = precision in QUANTIZED_PRECISIONS and not quantized
+    with contextlib.ExitStack() as stack:
+        samples = Samples(model, options.shapes, options.preprocess or Preprocess())
+        stack.callback(samples.close)
+        tuner = speed = None
+        if calibrates and gpu and options.tune and options.tune_seconds is None:
+            stack.callback((tuner := BackgroundTuner(options, gpu)).close)
+            if checks_speed(options, samples.inputs):
+                speed = SpeedCheck(model, precision, samples.inputs, tuner)
         if options.calibration is not None:
             samples.read(options.calibration, options.progress)
             samples.fit_to(lambda feeds: compile_model(model)(feeds))
@@ -79,11 +91,13 @@ def apply_precision(
             options,
             checked_metric(metric) if metric else None,
             samples,
-            Runner(gpu=gpu, shapes=options.shapes),
+            Runner(gpu=gpu, shapes=options.shapes, tuner=tuner),
+            speed,
         )
         with _owning_failures(source, samples):
-            calibrates = precision in QUANTIZED_PRECISIONS and not quantized
             result = job.calibrated(precision) if calibrates else job.as_given(precision, quantized)
+        if tuner:
+            tuner.wait()
         used_images = any(sample.image for sample in samples.all)
         return dataclasses.replace(result, sample=samples.first_feeds(), used_images=used_images)
 
@@ -116,6 +130,7 @@ class _Job:
     metric: Metric | None
     samples: Samples
     runner: Runner
+    speed: SpeedCheck | None
 
     def as_given(self, precision: str, quantized: bool) -> PrecisionResult:
         """FP32, FP16, BF16, and models with their own scales: there are no ranges to choose."""
@@ -185,12 +200,27 @@ class _Job:
         layers = frozenset(network.candidates).difference(calibration.unranged)
 
         def make(integers: Layers) -> ir.Model:
-            reasons = (
-                network.stays_float | calibration.unranged | dict.fromkeys(sorted(layers - integers), _MOVED)
+            reasons = dict.fromkeys(sorted(layers - integers), _MOVED) | dict.fromkeys(
+                slower - integers, _SLOWER
             )
+            reasons |= network.stays_float | calibration.unranged
             return use_half(emit(network, calibration.plan, integers, reasons), calibration.extremes, undone)
 
+        def tune(moved: Layers) -> Future[Tuned]:
+            assert self.runner.tuner is not None
+            if moved not in tuned:
+                tuned[moved] = self.runner.tuner.submit(guard.model(moved), precision)
+            return tuned[moved]
+
+        def for_speed(moved: Layers) -> Layers:
+            units = [unit for unit in guard.units if not unit <= moved]
+            if self.speed and units:
+                slower.update(self.speed.slower_layers(units, lambda more: tune(moved | more)))
+            return moved | slower
+
+        tuned: dict[Layers, Future[Tuned]] = {}
         undone: list[Rounding] = []
+        slower: set[str] = set()
         guard = self._guard(network, precision, network.by_input(layers), make, judge)
         if not behind_gates(self.model.graph):  # a branch has to be put back whole, with no If added to it
             replay = functools.partial(make_replay, network, calibration.plan, guard.units)
@@ -201,6 +231,8 @@ class _Job:
                 return measuring.verdict(moved).distance <= share
             return share * allowed_drop(guard, options.max_drop) >= guard.baseline - measuring.score(moved)
 
+        if (judge or self.metric) and self.runner.tuner:
+            tune(frozenset())  # beside the guard, which will change few of its kernels
         if (judge or self.metric) and not within(1, guard, frozenset()):
             # Moving layers to float cannot mend what FP16 itself loses, so that is dealt with first.
             floats = emit(network, calibration.plan, frozenset(), {})
@@ -209,11 +241,14 @@ class _Job:
             if undone := [place for key, place in places.items() if key in moved]:
                 guard.verdicts.clear()
                 guard.scores.clear()
-        moved, accuracy = enforce(guard, options.max_drop)
-        accuracy["moved_to_float"] = [key for key in network.layers if key in moved]
+                tuned.clear()
+        moved, accuracy = enforce(guard, options.max_drop, for_speed)
+        accuracy["moved_to_float"] = [key for key in network.layers if key in moved and key not in slower]
+        accuracy["moved_for_speed"] = [key for key in network.layers if key in moved and key in slower]
         accuracy["kept_in_fp32"] = _nodes_of(undone)
         if moved == layers:
             why = "none met the accuracy budget" if layers else "the model has none that can"
+            why = "this GPU runs the model faster in FP16, which force_precision overrules" if slower else why
             warn(f"No layer runs in {label}: {why}. The engine's layers are in float.")
         report = {"method": options.method if judge else table and table.method, **calibration.report}
         report |= self._ranges_report(calibration.ranges, calibration.extremes)

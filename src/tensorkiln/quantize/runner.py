@@ -24,6 +24,7 @@ from tensorkiln.engine.progress import warn
 from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.engine.weights import TensorStore
 from tensorkiln.options import BuildOptions
+from tensorkiln.quantize.background_tuning import BackgroundTuner
 from tensorkiln.quantize.network import Network
 from tensorkiln.runtime.cuda import CudaExecutor, Device
 from tensorkiln.runtime.overlap import overlapped
@@ -49,6 +50,7 @@ class Runner:
     work: int = 0
     gpu: Device | None = None
     shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
+    tuner: BackgroundTuner | None = None  # whose timings a run on the GPU must not disturb
     devices: set[str] = field(default_factory=set)  # those that have run a graph
 
     def sized_for(self, network: Network) -> Runner:
@@ -93,6 +95,8 @@ class Runner:
     def _on_gpu(self, model: ir.Model) -> CudaExecutor | None:
         """In FP32, so that it rounds only where the graph says so, as the CPU does."""
         assert self.gpu is not None
+        if self.tuner:
+            self.tuner.wait()
         store, version = TensorStore(), self.gpu.cuda_version
         options = BuildOptions(precision="fp32", shapes=self.shapes, cuda_version=min(version, NEWEST_CUDA))
         try:

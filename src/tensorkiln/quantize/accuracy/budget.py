@@ -33,18 +33,26 @@ def allowed_drop(guard: Guard, max_drop: float | None) -> float:
     return _METRIC_DROP * abs(guard.baseline) if max_drop is None else max_drop
 
 
-def enforce(guard: Guard, max_drop: float | None) -> tuple[Layers, dict[str, Any]]:
-    """The layers to move up, and the report. The user's budget must be met with some in low precision."""
+def enforce(
+    guard: Guard, max_drop: float | None, for_speed: Callable[[Layers], Layers] = frozenset
+) -> tuple[Layers, dict[str, Any]]:
+    """The layers to move up, and the report. The user's budget must be met with some in low precision.
+
+    `for_speed` may add to the layers that accuracy moves. That stands if the budget is still met.
+    """
     report: dict[str, Any] = {"measured": bool(guard.judge or guard.metric)}
     moved: Layers = frozenset()
     if guard.metric is not None:
         baseline, allowed = guard.baseline, allowed_drop(guard, max_drop)
-        moved = _by_metric(guard, baseline, allowed)
+        moved = _by_metric(guard, baseline, allowed, for_speed)
         report["metric"] = {"fp32": baseline, "engine": guard.score(moved), "max_drop": allowed}
     elif guard.judge is not None:
-        moved = _by_judge(guard)
+        guard.refine(faster := for_speed(moved := _by_judge(guard)))
+        moved = faster if guard.verdict(faster).within_limits else moved
     elif max_drop is not None:
         raise OptionError("max_drop needs something to measure.", hint="Give calibration data, or a metric.")
+    else:
+        moved = for_speed(moved)
     if guard.judge is not None:
         verdict = guard.verdict(moved)
         snr = min((finding.snr_db for finding in verdict.findings), default=0.0)
@@ -53,13 +61,15 @@ def enforce(guard: Guard, max_drop: float | None) -> tuple[Layers, dict[str, Any
     return moved, report
 
 
-def _by_metric(guard: Guard, baseline: float, allowed: float) -> Layers:
+def _by_metric(
+    guard: Guard, baseline: float, allowed: float, for_speed: Callable[[Layers], Layers]
+) -> Layers:
     def is_good(moved: Layers) -> bool:
         return baseline - guard.score(moved) <= allowed + 1e-12 * abs(baseline)
 
     moved = guard.meet(is_good)
     if is_good(moved) and _with_low_precision(guard, [moved]):
-        return moved
+        return faster if is_good(faster := for_speed(moved)) else moved
     best = max(map(guard.score, _with_low_precision(guard, guard.scores)))
     raise _missed(
         f"the metric reached {best:.6g}, against {baseline:.6g} in FP32 and a max_drop of {allowed:g}"

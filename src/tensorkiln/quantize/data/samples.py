@@ -93,7 +93,7 @@ class Samples:
         batches = read_batches(data, self.inputs, self._preprocess)
         for are_images, alike in itertools.groupby(batches, lambda batch: batch.image is not None):
             if are_images:
-                jobs = (functools.partial(list, self._digested(batch)) for batch in alike)
+                jobs = (functools.partial(list[tuple[Sample, Feeds]], self._digested(each)) for each in alike)
                 found: Iterable[Iterable[tuple[Sample, Feeds]]] = overlapped(jobs, decoding_threads())
             else:  # never read ahead, since the source may fill the same array again
                 found = map(self._digested, alike)
