@@ -254,7 +254,7 @@ def test_dynamic_ranges_and_a_layers_precision():
     ("change", "words"),
     [
         (lambda s: setattr(s.config, "default_device_type", trt.DeviceType.DLA), "DLA"),
-        (lambda s: s.config.set_flag(trt.BuilderFlag.FP8), "BuilderFlag.FP8"),
+        (lambda s: s.config.set_flag(trt.BuilderFlag.FP4), "no FP4 kernels"),
         (lambda s: setattr(s.config, "algorithm_selector", trt.IAlgorithmSelector()), "algorithm_selector"),
         (
             lambda s: setattr(s.network.get_input(0), "allowed_formats", 1 << trt.TensorFormat.CHW4),

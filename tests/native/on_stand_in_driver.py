@@ -236,6 +236,13 @@ def test_every_recipe_puts_numpys_bytes_on_the_gpu(kiln):
                 "decode", dtype=dtype
             )
         ]
+    levels, table = (
+        store.add(random.random((3, 7, 5), np.float32)),
+        random.integers(0, 9, (3, 2, 3), np.uint8),
+    )
+    weights += [
+        levels.then(kind, 1, 4, 2, table=store.add(table).source) for kind in ("subtract", "multiply")
+    ]
     for dtype in ["int8", "uint8", "float16", "float32", "int64"] * 20:
         weight = store.add(
             (random.random(random.integers(1, 5, random.integers(0, 5))) * np.array(99)).astype(dtype)

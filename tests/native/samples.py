@@ -59,6 +59,7 @@ def engine_with_every_field():
     store = TensorStore()
     weight = store.add(np.arange(24, dtype=np.float32).reshape(2, 3, 4))
     recipe = weight.then("transpose", 2, 0, 1).then("pad", 4, 3, 3).then("crop", 3, 3, 9).then("flip", -1)
+    recipe = recipe.then("multiply", 3, 2, 1, table=store.add(np.ones((1, 2, 3), np.float32)).source)
     recipe = recipe.then("reshape", -1, 3).then("cast", dtype="int8").then("toggle_sign")
     layer = Layer("mul", "Mul", "fp32", "cuda", 4, "asked for", "fp16", "int4")
     call = OperatorCall("own", "mine", "Own", ("y",), ("z",), ("",), {"a": 1}, {"c": weight}, {"t": weight})

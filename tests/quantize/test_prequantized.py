@@ -225,17 +225,17 @@ def test_weights_of_four_bits_run_in_int8(device):
         np.testing.assert_allclose(
             engine.run(feeds)["t7"], onnx_runtime_result(model, feeds)["t7"], atol=2e-3
         )
-        assert engine.report["layers"][0]["precision"] == "int8"
+        assert [engine.report["layers"][0][key] for key in ("precision", "weight_type")] == ["int8", "uint4"]
 
 
 def with_work_for_the_cpu():
-    """Q and DQ in blocks have no kernel, and nor have the weights of the middle MatMul."""
-    blocks = {"axis": 1, "block_size": 4}
+    """Activations of four bits have no kernel, and nor have the weights of the middle MatMul, in E5M2."""
+    grid = [f32(0.1), np.zeros((), "int4")]
     return model_from(
         ("MatMul", [Fed(noise(2, 8)), noise(8, 8)], {}),
-        ("QuantizeLinear", ["t0", np.full((2, 2), 0.1, f32)], blocks),
-        ("DequantizeLinear", ["t1", np.full((2, 2), 0.1, f32)], blocks),
-        ("DequantizeLinear", [integers(8, 16), np.full((8, 4), 0.01, f32)], blocks),
+        ("QuantizeLinear", ["t0", *grid], {}),
+        ("DequantizeLinear", ["t1", *grid], {}),
+        ("DequantizeLinear", [noise(8, 16).astype("float8_e5m2"), f32(0.5)], {}),
         ("MatMul", ["t2", "t3"], {}),
         ("MatMul", ["t4", noise(16, 4)], {}),
     )[0]
@@ -249,9 +249,9 @@ def test_all_that_runs_on_the_cpu_is_in_the_report_and_in_one_warning():
     assert (report["round_trips"], report["macs"]) == (1, 2 * (8 * 8 + 8 * 16 + 16 * 4))
     (message,) = [str(warning.message) for warning in seen if warning.category is tk.KilnWarning]
     assert "4 of its 6 layers on the CPU, with 50.0%" in message and "1 round trip" in message
-    assert "'n4' (MatMul): it quantizes in blocks" in message
+    assert "'n4' (MatMul): no GPU kernel works on the type float8e5m2" in message
 
 
 def test_strict_names_the_q_and_dq_nodes_that_it_refuses():
-    with place("interpreter"), pytest.raises(tk.BuildError, match=r"n1 \(QuantizeLinear\): it quantizes in"):
+    with place("interpreter"), pytest.raises(tk.BuildError, match=r"n1 \(QuantizeLinear\): no GPU kernel"):
         build(with_work_for_the_cpu(), "cpu", targets="sm_86", strict=True)

@@ -199,8 +199,8 @@ void read(const Node& node, Size& size) {
 void read(const Node& node, Transform& step) {
     Record record(node);
     step.kind = record.required("kind").choice<Transform::Kind>(
-        {"reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign", "decode"});
-    record.may("numbers", step.numbers).may("dtype", step.dtype).end();
+        {"reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign", "decode", "subtract", "multiply"});
+    record.may("numbers", step.numbers).may("dtype", step.dtype).may("table", step.table).end();
 }
 
 void read(const Node& node, Weight& weight) {

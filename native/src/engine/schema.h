@@ -30,10 +30,10 @@ int64_t evaluate(const Size& size, const Dims& dims);
 Shape evaluate(const std::vector<Size>& sizes, const Dims& dims);
 
 struct Transform {
-    enum Kind { kReshape, kTranspose, kPad, kCrop, kFlip, kCast, kToggleSign, kDecode };
+    enum Kind { kReshape, kTranspose, kPad, kCrop, kFlip, kCast, kToggleSign, kDecode, kSubtract, kMultiply };
     Kind kind = kReshape;
     Shape numbers;
-    std::string dtype;
+    std::string dtype, table;
 };
 
 struct Weight {

@@ -124,7 +124,40 @@ void rearrange(const Transform& step, const Tensor& source, const Tensor& target
     });
 }
 
-Tensor apply(const Transform& step, Tensor source) {
+bool has_table(const Transform& step) { return step.kind >= Transform::kSubtract; }
+
+// Whether the step's table has one entry for each block of an FP32 weight.
+bool table_fits(const Transform& step, const Tensor& weight, const Tensors& tensors) {
+    const auto table = tensors.find(step.table);
+    const size_t rank = weight.shape.size();
+    if (table == tensors.end() || weight.dtype->id != KILN_FLOAT32 || rank == 0) return false;
+    if (step.numbers.size() != rank || table->second.shape.size() != rank) return false;
+    for (size_t axis = 0; axis < rank; ++axis) {
+        const int64_t block = step.numbers[axis], size = weight.shape[axis];
+        if (block < 1 || table->second.shape[axis] != size / block + (size % block != 0)) return false;
+    }
+    return true;
+}
+
+Tensor combine(const Transform& step, const Tensor& source, const Tensor& stored) {
+    const Tensor table = cast(stored, source.dtype);
+    Tensor target = Tensor::allocate(source.dtype, source.shape);
+    const Shape strides = strides_of(source.shape), table_strides = strides_of(table.shape);
+    const int64_t width = source.shape.back(), total = count(source.shape);
+    for (int64_t start = 0; start < total; start += width) {
+        const float* entries = table.as<float>();
+        for (size_t axis = 0; axis + 1 < strides.size(); ++axis)
+            entries += start / strides[axis] % source.shape[axis] / step.numbers[axis] * table_strides[axis];
+        for (int64_t i = 0; i < width; ++i) {
+            const float value = source.as<float>()[start + i], entry = entries[i / step.numbers.back()];
+            target.as<float>()[start + i] = step.kind == Transform::kSubtract ? value - entry : value * entry;
+        }
+    }
+    return target;
+}
+
+Tensor apply(const Transform& step, Tensor source, const Tensors& tensors) {
+    if (has_table(step)) return combine(step, source, tensors.at(step.table));
     const DType* dtype = dtype_after(step, source.dtype);
     const Shape shape = *shape_after(step, source.shape);
     if (step.kind == Transform::kCast) return cast(source, dtype);
@@ -159,7 +192,9 @@ Tensor describe(const Weight& weight, const Tensors& tensors) {
                                                : std::nullopt;
         const DType* dtype = dtype_after(step, result.dtype);
         const auto is_sane = [](int64_t size) { return 0 <= size && size < int64_t{1} << 40; };
-        require(dtype && shape && std::all_of(shape->begin(), shape->end(), is_sane),
+        const bool is_covered = !has_table(step) || table_fits(step, result, tensors);
+        require(step.table.empty() || tensors.count(step.table), "it lacks the tensor '{}'", {step.table});
+        require(dtype && shape && is_covered && std::all_of(shape->begin(), shape->end(), is_sane),
                 "a weight of {} {} cannot take the step with {}",
                 {result.dtype->name, result.shape, step.numbers});
         require(elements(*shape) <= std::max(kMaxPaddedElements, kMaxPadding * elements(stored.shape)),
@@ -171,14 +206,14 @@ Tensor describe(const Weight& weight, const Tensors& tensors) {
 
 Tensor resolve(const Weight& weight, const Tensors& tensors) {
     Tensor tensor = tensors.at(weight.source);
-    for (const Transform& step : weight.steps) tensor = apply(step, std::move(tensor));
+    for (const Transform& step : weight.steps) tensor = apply(step, std::move(tensor), tensors);
     return tensor;
 }
 
 std::string recipe_key(const Weight& weight) {
     std::string key = std::to_string(weight.source.size()) + ':' + weight.source;
     for (const Transform& step : weight.steps) {
-        key += format(" {}{}{}", {static_cast<int>(step.kind), step.numbers, step.dtype});
+        key += format(" {}{}{}:{}", {static_cast<int>(step.kind), step.numbers, step.dtype, step.table});
     }
     return key;
 }

@@ -36,6 +36,7 @@ from tensorkiln.engine.schema import EngineData
 from tensorkiln.engine.weights import Array, TensorStore
 from tensorkiln.graph import precision
 from tensorkiln.options import BuildOptions
+from tensorkiln.quantize.qdq.prequantized import own_precision
 from tensorkiln.runtime.cuda import Device
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.vision.images import list_images
@@ -71,8 +72,9 @@ def _score(options: BuildOptions, model: ir.Model) -> float:
     """The user's metric, of a CPU engine made from a portable graph."""
     assert options.metric is not None
     quantized = any(node.op_type == "DequantizeLinear" for node in model.graph)
-    precision = "fp32" if not quantized else "fp8" if options.precision == "fp8" else "int8"
-    data = cpu_engine(model, precision, options.shapes, options.preprocess)
+    data = cpu_engine(
+        model, own_precision(model) if quantized else "fp32", options.shapes, options.preprocess
+    )
     with Engine(dataclasses.replace(data, tokenizer=options.tokenizer), "cpu", add_plan) as engine:
         engine.head = options.head
         try:

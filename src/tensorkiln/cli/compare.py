@@ -150,6 +150,7 @@ def _measure(
         "precision": engine.precision,
         "device": engine.device,
         "int8_mac_fraction": report["int8_mac_fraction"],
+        "fp8_mac_fraction": report.get("fp8_mac_fraction", 0.0),
     }
     return facts | result | {"times": _by_layer(times)}
 

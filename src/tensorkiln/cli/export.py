@@ -93,9 +93,10 @@ def _model(data: EngineData, runtime: Runtime) -> bytes:
 
     from tensorkiln.backends.portable import unpack_graph
     from tensorkiln.quantize.qdq.export import for_onnxruntime, for_tensorrt
+    from tensorkiln.quantize.qdq.prequantized import is_quantized
 
     portable = unpack_graph(data.graph, data.tensors)
-    if data.precision != "int8":
+    if not is_quantized(portable):
         warnings.warn(
             f"The engine is {data.precision}, so the model is in float32.", KilnWarning, stacklevel=2
         )

@@ -99,6 +99,9 @@ def _precision(report: Report) -> Iterator[Line]:
         "Precision",
         asked + ("" if share is None else f", {share:.1%} of multiply-accumulates in {asked.upper()}"),
     )
+    stored = collections.Counter(filter(None, (layer.get("weight_type") for layer in report["layers"])))
+    if stored:
+        yield "Weights", ", ".join(f"{dtype} in {count} layer(s)" for dtype, count in stored.most_common())
     others = [
         group for group in layer_groups(report) if group.precision != asked and group.share and group.reason
     ]

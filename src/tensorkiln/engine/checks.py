@@ -37,6 +37,7 @@ _ELF = struct.Struct("<32xQQ6xHHHH")
 # key `str` for every key. None also stands for an entry that is absent.
 _RANGES = ({str: [(float, int), (float, int)]}, None)
 _TENSOR = {"name": str, "dtype": str, "shape": (list, None), "range": ({str: list}, None)}
+_WEIGHTS = {"weight_type": (str, None)}
 _REPORT = {
     "precision": str,
     "inputs": [_TENSOR],
@@ -47,7 +48,9 @@ _REPORT = {
     "int8_mac_fraction": (float, int),
     "fp8_mac_fraction": (float, int, None),
     "memory": {str: int},
-    "layers": [{"name": str, "op": str, "precision": str, "device": str, "macs": int, "reason": str}],
+    "layers": [
+        {"name": str, "op": str, "precision": str, "device": str, "macs": int, "reason": str} | _WEIGHTS
+    ],
     "source": ({"notes": [str]}, None),
     "limits": ({"workspace": (int, None), "strict": bool, "cuda_version": (int, None)}, None),
     "calibration": ({"inputs": _RANGES, "ranges": _RANGES, "method": (str, None)}, None),
@@ -84,7 +87,9 @@ def check_engine(data: EngineData) -> None:
 
 
 def tensors_in_use(data: EngineData) -> dict[str, Array]:
-    used = {weight.source for weight in _parts_of((data.graph, data.cpu, data.cuda), Weight)}
+    used = {
+        name for weight in _parts_of((data.graph, data.cpu, data.cuda), Weight) for name in weight.tensors
+    }
     return {name: data.tensors[name] for name in sorted(used)}
 
 
@@ -128,7 +133,8 @@ def _check_spec(spec: TensorSpec) -> None:
 
 
 def _check_weight(weight: Weight, tensors: Mapping[str, Array]) -> None:
-    _require(weight.source in tensors, f"it lacks the tensor {weight.source!r}")
+    for name in weight.tensors:
+        _require(name in tensors, f"it lacks the tensor {name!r}")
     stored = tensors[weight.source]
     shape, dtype = stored.shape, stored.dtype.name
     for step in weight.steps:
@@ -137,6 +143,8 @@ def _check_weight(weight: Weight, tensors: Mapping[str, Array]) -> None:
         typed = {"cast": step.dtype in STORED_DTYPES, "toggle_sign": dtype in ("int8", "uint8")}
         bits, decoded = CODINGS.get(step.dtype, ("", ""))
         typed["decode"] = dtype == bits
+        if step.kind in ("subtract", "multiply"):
+            typed[step.kind] = dtype == "float32" and _covers(tensors.get(step.table), step.numbers, shape)
         if after is None or not fits or not typed.get(step.kind, True):
             raise ValueError(f"a weight of {dtype} {shape} cannot take the step {str(step)[:200]}")
         _require(
@@ -144,6 +152,12 @@ def _check_weight(weight: Weight, tensors: Mapping[str, Array]) -> None:
             f"a weight of shape {stored.shape} is padded to {after}",
         )
         shape, dtype = after, {"cast": step.dtype, "decode": decoded}.get(step.kind, dtype)
+
+
+def _covers(table: Array | None, block: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    if table is None or len(block) != len(shape) or min(block, default=0) < 1:
+        return False
+    return table.shape == tuple(-(-length // size) for length, size in zip(shape, block, strict=True))
 
 
 def _shape_after(step: Transform, shape: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +14,7 @@ from tensorkiln.engine.encoding import decode, encode
 
 Array: TypeAlias = npt.NDArray[Any]
 TransformKind: TypeAlias = Literal[
-    "reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign", "decode"
+    "reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign", "decode", "subtract", "multiply"
 ]
 
 
@@ -24,14 +24,16 @@ class Transform:
 
     `numbers` is the new shape for reshape, pad (zeros at the far end) and crop (from the origin), and the
     axes for transpose and flip. `toggle_sign` moves int8 to uint8 by adding 128, or back. `decode` gives
-    the values of the format `dtype`, from its bits.
+    the values of the format `dtype`, from its bits. `subtract` and `multiply` combine FP32 values with the
+    stored tensor `table`, each entry of which serves a block of the shape `numbers`.
     """
 
     kind: TransformKind
     numbers: tuple[int, ...] = ()
     dtype: str = ""
+    table: str = ""
 
-    def apply(self, array: Array) -> Array:
+    def apply(self, array: Array, tensors: Mapping[str, Array]) -> Array:
         match self.kind:
             case "reshape":
                 return array.reshape(self.numbers)
@@ -54,6 +56,17 @@ class Transform:
                 return toggled if array.dtype == np.int8 else toggled.view(np.int8)
             case "decode":
                 return decode(array, self.dtype)
+            case "subtract" | "multiply":
+                table = by_element(tensors[self.table].astype(np.float32), self.numbers, array.shape)
+                return np.asarray(array - table if self.kind == "subtract" else array * table)
+
+
+def by_element(table: Array, block: Sequence[int], shape: Sequence[int]) -> Array:
+    """A table with an entry for each block, so that it broadcasts against an array of `shape`."""
+    for axis, (size, length) in enumerate(zip(block, shape, strict=True)):
+        if 1 < size < length:
+            table = table.take(np.arange(length) // size, axis)
+    return table
 
 
 @dataclass(frozen=True)
@@ -63,13 +76,18 @@ class Weight:
     source: str
     steps: tuple[Transform, ...] = ()
 
-    def then(self, kind: TransformKind, *numbers: int, dtype: str = "") -> Weight:
-        return Weight(self.source, (*self.steps, Transform(kind, tuple(map(int, numbers)), dtype)))
+    def then(self, kind: TransformKind, *numbers: int, dtype: str = "", table: str = "") -> Weight:
+        return Weight(self.source, (*self.steps, Transform(kind, tuple(map(int, numbers)), dtype, table)))
+
+    @property
+    def tensors(self) -> list[str]:
+        """The stored tensors that it reads."""
+        return [self.source, *(step.table for step in self.steps if step.table)]
 
     def resolve(self, tensors: Mapping[str, Array]) -> Array:
         array = tensors[self.source]
         for step in self.steps:
-            array = step.apply(array)
+            array = step.apply(array, tensors)
         return np.asarray(array, order="C")
 
 

@@ -14,8 +14,9 @@ from tensorkiln.graph import OPSET
 from tensorkiln.graph.infer import find_schema
 from tensorkiln.graph.plugins import PLUGINS
 from tensorkiln.graph.quantized_operators import CONTRIB, QUANTIZED_OPERATORS
-from tensorkiln.graph.query import is_op
+from tensorkiln.graph.query import attribute, is_op, operands
 from tensorkiln.graph.single_node import runtime_operators
+from tensorkiln.graph.tensorrt_qdq import is_tensorrt_qdq
 from tensorkiln.runtime.operators import find_operator
 
 CUT_HINT = "Cut the graph ahead of them with --output."
@@ -44,6 +45,7 @@ def refuse(layers: Iterable[tuple[str, str]], hint: str, known: Collection[str] 
 
 
 def check_operators(model: ir.Model) -> None:
+    _refuse_fp4(model)
     opsets = {"": OPSET, **model.opset_imports}
     refuse(
         (
@@ -55,13 +57,31 @@ def check_operators(model: ir.Model) -> None:
     )
 
 
+def _refuse_fp4(model: ir.Model) -> None:
+    for node in model.graph.all_nodes():
+        types = [value.dtype for value in (*operands(node), *node.outputs)]
+        if node.domain == "":
+            types += [attribute(node, "to"), attribute(node, "output_dtype")]
+            types.append(getattr(attribute(node, "value"), "dtype", None))
+        in_fp4 = ir.DataType.FLOAT4E2M1 in types or node.op_type.startswith("TRT_FP4")
+        if in_fp4 and find_operator(node.domain, node.op_type) is None:
+            raise ModelError(
+                f"Layer {node.name!r} ({printable(node.op_type)}) is in FP4, and tensorkiln has no FP4 kernels.",
+                hint="Export the model with FP8, INT8 or INT4 Q/DQ nodes, or build the float model in fp8.",
+            )
+
+
 def _opset(node: ir.Node, opsets: dict[str, int]) -> str:
     version = f"opset {opsets.get(node.domain, 1)}"
     return f"domain {node.domain}, {version}" if node.domain else version
 
 
 def _is_known(node: ir.Node, opsets: dict[str, int]) -> bool:
-    if node.op_type in PLUGINS or find_operator(node.domain, node.op_type) is not None:
+    if (
+        node.op_type in PLUGINS
+        or is_tensorrt_qdq(node)
+        or find_operator(node.domain, node.op_type) is not None
+    ):
         return True
     if node.domain == CONTRIB and node.op_type in QUANTIZED_OPERATORS:
         return True

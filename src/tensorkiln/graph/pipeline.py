@@ -23,6 +23,7 @@ from tensorkiln.graph.rules import RULES
 from tensorkiln.graph.rules.noops import scalar_arguments
 from tensorkiln.graph.sizes import OPAQUE
 from tensorkiln.graph.sweep import Sweep
+from tensorkiln.graph.tensorrt_qdq import expand_tensorrt_qdq, is_tensorrt_qdq
 from tensorkiln.graph.tidy import compute_outputs, sort, tidy
 from tensorkiln.graph.transposes import cancel_transposes
 from tensorkiln.graph.upgrade import upgrade
@@ -39,7 +40,14 @@ def clean(model: ir.Model) -> ir.Model:
     opsets = model.opset_imports
     sweep = Sweep(
         opsets,
-        prepare=(lift_constant, upgrade, expand_plugin, expand_quantized, scalar_arguments),
+        prepare=(
+            lift_constant,
+            upgrade,
+            expand_plugin,
+            expand_tensorrt_qdq,
+            expand_quantized,
+            scalar_arguments,
+        ),
         general=(type_foreign, expand_newer, fold),
         rules=RULES,
         enter=control.enter,
@@ -68,18 +76,18 @@ def for_onnx_runtime(model: ir.Model) -> ir.Model:
     """A copy that ONNX Runtime runs as the specification says.
 
     Beside the faults in `corrections.py`, it fills in no Dropout mask before opset 12. It has none of
-    TensorRT's plugins.
+    TensorRT's plugins and Q/DQ operators.
     """
     model = model.clone()
     nodes, is_old = list(model.graph.all_nodes()), model.opset_imports.get("", OPSET) < 12
     masks = (mask for node in nodes if is_old and is_op(node, "Dropout") for mask in node.outputs[1:])
-    restated = any(needs_correction(node) or is_plugin(node) for node in nodes)
+    restated = any(needs_correction(node) or is_plugin(node) or is_tensorrt_qdq(node) for node in nodes)
     if restated or any(map(is_read, masks)):
         names = [value.name or "" for value in model.graph.outputs]
         _prepare(model)
         sweep = Sweep(
             model.opset_imports,
-            prepare=(lift_constant, upgrade, expand_plugin),
+            prepare=(lift_constant, upgrade, expand_plugin, expand_tensorrt_qdq),
             general=(correct,),
             rules={},
             enter=control.enter,

@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.weights import Array
 from tensorkiln.graph.build import Builder
 from tensorkiln.graph.query import QDQ, attribute, constant, dims, is_read, operand, rank, required
+from tensorkiln.graph.stored_weights import WEIGHT_TYPE
 from tensorkiln.graph.sweep import Replacement
 from tensorkiln.runtime.operators import find_operator
 
 CONTRIB = "com.microsoft"
 _FLOAT = int(ir.DataType.FLOAT)
-_NIBBLES = {ir.DataType.INT4: np.int8, ir.DataType.UINT4: np.uint8}
 
 
 class _UnfitError(Exception):
@@ -136,16 +138,41 @@ def _softmax(node: ir.Node, b: Builder) -> ir.Value:
 
 
 def _q_or_dq(node: ir.Node, b: Builder) -> Replacement:
-    """ONNX Runtime's own are ONNX's. Weights of four bits become bytes, which hold the same numbers."""
-    narrow = node.op_type == "DequantizeLinear" and required(node, 0).dtype in _NIBBLES
-    if narrow and all(value is None or value.const_value is not None for value in node.inputs):
-        arrays: list[Any] = [constant(value) for value in node.inputs]
-        wide = _NIBBLES[required(node, 0).dtype or ir.DataType.INT4]
-        inputs = [
-            array if slot == 1 or array is None else array.astype(wide) for slot, array in enumerate(arrays)
-        ]
-        return b.node(node.op_type, inputs, node.attributes)
+    """ONNX Runtime's own are ONNX's."""
     return b.node(node.op_type, node.inputs, node.attributes) if node.domain else None
+
+
+def _fields(packed: Array, rows: int, bits: int, count: int) -> Array:
+    """The first `count` numbers of each row, which lie from the low bits of each byte up."""
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    numbers = (packed.reshape(rows, -1, 1) >> shifts & (2**bits - 1)).reshape(rows, -1)
+    _need(numbers.shape[1] >= count)
+    return numbers[:, :count].astype(DType.UINT8 if bits == 8 else DType.UINT4)
+
+
+def _matmul_nbits(node: ir.Node, b: Builder) -> ir.Value:
+    """Each column's weights lie in blocks along K. Without zero points, they count from the middle level."""
+    depth, columns, block, bits = (attribute(node, key, 4) for key in ("K", "N", "block_size", "bits"))
+    packed, scales, zeros, order = (constant(operand(node, slot)) for slot in range(1, 5))
+    _need(all(value is None or value.const_value is not None for value in node.inputs[1:5]))
+    _need(bits in (2, 4, 8) and min(depth, columns, block) > 0)
+    _need(order is None or np.array_equal(order, np.arange(depth) // block))
+    blocks = -(-depth // block)
+    if packed is None or scales is None or scales.size != columns * blocks:
+        raise _UnfitError
+    _need(
+        all(each is None or (each.dtype == np.uint8 and not each.size % columns) for each in (packed, zeros))
+    )
+    levels = _fields(packed, columns, bits, depth)
+    middle = np.full((columns, blocks), 2 ** (bits - 1), levels.dtype)
+    tables = (
+        scales.reshape(columns, blocks),
+        middle if zeros is None else _fields(zeros, columns, bits, blocks),
+    )
+    weights = b("Transpose", b("DequantizeLinear", levels, *tables, axis=1, block_size=block), perm=[1, 0])
+    product = b.node("MatMul", [node.inputs[0], weights], name=node.name)
+    product.metadata_props[WEIGHT_TYPE] = f"uint{bits}"
+    return product.outputs[0] if operand(node, 5) is None else b("Add", product.outputs[0], node.inputs[5])
 
 
 def _scaled_matmul(node: ir.Node, b: Builder, *inputs: ir.Value | None) -> ir.Value:
@@ -229,6 +256,7 @@ QUANTIZED_OPERATORS: dict[str, Callable[[ir.Node, Builder], Replacement]] = {
     "QLinearSoftmax": _softmax,
     "MatMulIntegerToFloat": _matmul_to_float,
     "DynamicQuantizeMatMul": _dynamic_matmul,
+    "MatMulNBits": _matmul_nbits,
     "QAttention": _attention,
     "QEmbedLayerNormalization": _embedding,
 }

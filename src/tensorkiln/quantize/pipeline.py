@@ -38,7 +38,7 @@ from tensorkiln.quantize.fp16 import Rounding, roundings, use_half
 from tensorkiln.quantize.network import UNREACHED, Network, pin_layers, survey
 from tensorkiln.quantize.optimize.bias_correction import correct_biases
 from tensorkiln.quantize.qdq.emit import emit
-from tensorkiln.quantize.qdq.prequantized import is_quantized, protect_dynamic_scales, restate
+from tensorkiln.quantize.qdq.prequantized import is_quantized, own_precision, protect_dynamic_scales, restate
 from tensorkiln.quantize.runner import Runner
 from tensorkiln.quantize.speed_check import SpeedCheck, checks_speed
 from tensorkiln.runtime.cuda import Device
@@ -69,8 +69,7 @@ def apply_precision(
     model = model.clone()
     pin_layers(model, options.keep_float)
     quantized = is_quantized(model)
-    has_ranges = options.calibration is not None or options.cache is not None or bool(options.ranges)
-    precision = options.precision or ("int8" if has_ranges or quantized else "fp32")
+    precision = _choose_precision(options, own_precision(model) if quantized else None)
     if precision != "fp32" or quantized:
         open_branches(model)
     cache.require_tensors(model.graph, options.ranges)
@@ -100,6 +99,15 @@ def apply_precision(
             tuner.wait()
         used_images = any(sample.image for sample in samples.all)
         return dataclasses.replace(result, sample=samples.first_feeds(), used_images=used_images)
+
+
+def _choose_precision(options: BuildOptions, own: str | None) -> str:
+    """`own` is that of a model which is quantized already."""
+    if own and options.precision in QUANTIZED_PRECISIONS and options.precision != own:
+        warn(f"The model keeps its own quantization, so the engine is {own}, and not {options.precision}.")
+        return own
+    has_ranges = options.calibration is not None or options.cache is not None or bool(options.ranges)
+    return options.precision or own or ("int8" if has_ranges else "fp32")
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ from tensorkiln.graph.edit import remove
 from tensorkiln.graph.pipeline import for_onnx_runtime
 from tensorkiln.graph.precision import REASON, PrecisionPlan, plan_precision
 from tensorkiln.graph.query import constant, is_op, producer
+from tensorkiln.graph.stored_weights import weight_type
 from tensorkiln.runtime.cpu import CpuProgram, signed_weights_are_exact
 
 Run: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
@@ -104,9 +105,8 @@ def _lower(
                 in_integers.update(each.name for each in rewrite(b, node))
         for node in reversed(list(model.graph)):
             remove(node)
-    has_weights, encoded = bool(b.recipes), list(filter(encoded_weights.is_encoded_weight, model.graph))
-    for node in encoded:
-        encoded_weights.decode_weight(b, node)
+    has_weights = bool(b.recipes)
+    encoded = model.opset_imports.get("", 0) >= _FIRST_OPSET and encoded_weights.rewrite(b)
     if _unshare_dequantizers(model.graph) or rewrites or own or encoded:
         tidy(model)
     recipes = {value.name or "": recipe for value, recipe in b.recipes.items()}
@@ -152,7 +152,8 @@ def _layer(node: ir.Node, integer: bool, notes: Mapping[str, str], plan: Precisi
     in_fp8 = plan.operands.get(node) == DType.FLOAT8
     dtype = DType.INT8 if integer else DType.FLOAT8 if in_fp8 else _float_type(node)
     reason = "" if dtype.bits == 8 else notes.get(REASON, "")
-    return Layer(node.name or "", node.op_type, dtype.label, "cpu", reason=reason)
+    weights = weight_type(node, dtype)
+    return Layer(node.name or "", node.op_type, dtype.label, "cpu", reason=reason, weight_type=weights)
 
 
 def _forget_dimension_names(graph: ir.Graph) -> None:

@@ -37,6 +37,7 @@ from tensorkiln.engine.weights import TensorStore
 from tensorkiln.graph.branches import with_branches
 from tensorkiln.graph.precision import FP32_OUTPUTS, GEMMS, REASON, PrecisionPlan, is_fp32, plan_precision
 from tensorkiln.graph.query import INTEGER_GEMMS, name
+from tensorkiln.graph.stored_weights import weight_type
 from tensorkiln.options import BuildOptions
 
 # The passes over the kernel IR, in their order. Each changes a program in place.
@@ -225,5 +226,6 @@ def _gpu_layers(part: GpuPart, plan: PrecisionPlan) -> dict[str, Layer]:
             precision = DType.FLOAT32
         unexplained = precision.bits == 8 and not is_fp32(node, FP32_OUTPUTS)
         reason = "" if unexplained else node.metadata_props.get(REASON, "")
-        layers[key] = Layer(key, node.op_type, precision.label, "cuda", macs, reason, stored.label)
+        weights = weight_type(node, precision)
+        layers[key] = Layer(key, node.op_type, precision.label, "cuda", macs, reason, stored.label, weights)
     return layers

@@ -133,7 +133,8 @@ class Builder(Logged):
         flags = self._checked_flags(network, config)
         profiles = self._profiles(network, config)
         shape_inputs = _shape_inputs(network)
-        network._quantizing = BuilderFlag.INT8 in flags
+        calibrated = self._calibrated_precision(config, flags)
+        network._quantizing = calibrated is not None
         with self._logging_warnings(), Monitor(self, config.progress_monitor) as progress:
             composition = compose(network)
             write_recipes(composition.model, _covering(profiles))
@@ -144,13 +145,17 @@ class Builder(Logged):
                 "tune": config.builder_optimization_level > 0,
                 "progress": progress,
             }
+            floats = _float_precision(flags, composition if network._strongly_typed else None)
             if is_quantized(composition.model):
-                engine = tk.build(composition.model, **options)
-            elif network._quantizing:
-                engine = self._build_int8(network, config, composition, profiles[0], options)
+                only_bf16 = floats == "bf16" and flags.isdisjoint({BuilderFlag.INT8, BuilderFlag.FP8})
+                engine = tk.build(composition.model, precision=floats if only_bf16 else None, **options)
+            elif calibrated:
+                options["precision"] = calibrated
+                engine = self._build_calibrated(network, config, composition, profiles[0], options)
             else:
-                half = BuilderFlag.FP16 in flags or (network._strongly_typed and _has_half(composition))
-                engine = tk.build(composition.model, precision="fp16" if half else "fp32", **options)
+                for flag in sorted(flags & {BuilderFlag.FP8, BuilderFlag.INT4}):
+                    self._warn(f"BuilderFlag.{flag.name} has no effect: the network has no Q/DQ layers.")
+                engine = tk.build(composition.model, precision=floats, **options)
         marked = {tensor.name for tensor in (*network._inputs, *network._outputs)}
         Notes(
             network.name,
@@ -180,7 +185,14 @@ class Builder(Logged):
         """What a calibrator's pointers point into."""
         return device_memory()
 
-    def _build_int8(
+    def _calibrated_precision(self, config: IBuilderConfig, flags: set[BuilderFlag]) -> str | None:
+        """TensorRT's FP8 is only for Q/DQ layers. Ours also takes a calibrator."""
+        if BuilderFlag.INT8 in flags:
+            return "int8"
+        has_calibrator = config.int8_calibrator is not None or self.int8_calibrator is not None
+        return "fp8" if BuilderFlag.FP8 in flags and has_calibrator else None
+
+    def _build_calibrated(
         self,
         network: Network,
         config: IBuilderConfig,
@@ -189,7 +201,7 @@ class Builder(Logged):
         options: dict[str, Any],
     ) -> Engine:
         """A cache replaces the data, as in TensorRT. One that does not fit gives way to the data."""
-        options = options | {"precision": "int8", "ranges": composition.ranges}
+        options = options | {"ranges": composition.ranges}
         calibrator = config.int8_calibrator if config.int8_calibrator is not None else self.int8_calibrator
         if calibrator is None:
             if not composition.ranges:
@@ -210,7 +222,7 @@ class Builder(Logged):
                 self._warn(
                     f"The calibration cache is used in place of the calibrator's data. Its "
                     f"{counts['entries']} entries cover {counts['found']} of the {counts['needed']} tensors "
-                    "that INT8 needs."
+                    f"that {options['precision'].upper()} needs."
                 )
                 return engine
 
@@ -286,7 +298,17 @@ def _targets(config: IBuilderConfig) -> list[str]:
     return ["sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120", "ptx"]  # the last for all others
 
 
-def _has_half(composition: Composition) -> bool:
-    main = composition.model.graph
-    values = (*main.inputs, *main.initializers.values(), *(value for node in main for value in node.outputs))
-    return any(value.dtype is not None and value.dtype.name == "FLOAT16" for value in values)
+def _float_precision(flags: set[BuilderFlag], strongly_typed: Composition | None) -> str:
+    """Where both are allowed, FP16: it is as fast as BF16, with more digits, and overflows stay in FP32."""
+    types = set()
+    if strongly_typed is not None:
+        main = strongly_typed.model.graph
+        values = (
+            *main.inputs,
+            *main.initializers.values(),
+            *(each for node in main for each in node.outputs),
+        )
+        types = {value.dtype.name for value in values if value.dtype is not None}
+    if BuilderFlag.FP16 in flags or "FLOAT16" in types:
+        return "fp16"
+    return "bf16" if BuilderFlag.BF16 in flags or "BFLOAT16" in types else "fp32"

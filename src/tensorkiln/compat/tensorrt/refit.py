@@ -18,6 +18,7 @@ from tensorkiln.compat.tensorrt.enums import TensorLocation, WeightsRole
 from tensorkiln.compat.tensorrt.logger import ILogger, Logged, fails_with
 from tensorkiln.compat.tensorrt.onnx_reader import OnnxReader
 from tensorkiln.compat.tensorrt.values import Weights, weights_array
+from tensorkiln.engine.dtypes import QUANTIZED_PRECISIONS
 from tensorkiln.engine.errors import OptionError, did_you_mean
 from tensorkiln.graph.query import constant
 from tensorkiln.quantize.qdq.prequantized import is_quantized
@@ -118,7 +119,7 @@ class Refitter(Logged):
     def refit_cuda_engine(self) -> bool:
         """The engine and its contexts keep the old weights if this fails."""
         model, old = self._model(), self._engine.kiln
-        calibrated = old.precision == "int8" and not is_quantized(model)
+        calibrated = old.precision in QUANTIZED_PRECISIONS and not is_quantized(model)
         with self._logging_warnings():
             new = tk.build(
                 model,

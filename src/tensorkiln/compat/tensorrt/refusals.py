@@ -11,9 +11,8 @@ from tensorkiln.compat.tensorrt.logger import Logged
 from tensorkiln.compat.tensorrt.network import Network
 from tensorkiln.engine.errors import OptionError
 
-_REFUSED_FLAGS = ("FP8", "INT4", "FP4", "SAFETY_SCOPE", "STRIP_PLAN")
+_REFUSED_FLAGS = ("SAFETY_SCOPE", "STRIP_PLAN")
 _IDLE_FLAGS = {
-    "BF16": "no layer runs in bfloat16",
     "WEIGHT_STREAMING": "no weights can be streamed, so all of them stay in device memory",
     "SPARSE_WEIGHTS": "all kernels are dense",
     "DISABLE_TIMING_CACHE": "timings are always kept, in the folder that TENSORKILN_CACHE names",
@@ -25,6 +24,11 @@ _IDLE_FLAGS = {
 def check_request(
     log: Logged, network: Network, config: IBuilderConfig, flags: set[BuilderFlag], allocator: object
 ) -> None:
+    if BuilderFlag.FP4 in flags:
+        raise OptionError(
+            "tensorkiln cannot honour BuilderFlag.FP4: it has no FP4 kernels.",
+            hint="Use FP8, or INT4 weights.",
+        )
     if refused := list(_refused(network, config, flags, allocator)):
         raise OptionError(f"tensorkiln cannot honour {', '.join(refused)}.", hint="Build without it.")
     for name, reason in _IDLE_FLAGS.items():
@@ -61,7 +65,8 @@ def _refused(
         if tensor.broadcast_across_batch:
             yield f"broadcast_across_batch for {tensor.name!r}"
     if BuilderFlag.OBEY_PRECISION_CONSTRAINTS in flags:
-        allowed = {DataType.HALF: BuilderFlag.FP16, DataType.INT8: BuilderFlag.INT8, DataType.BF16: None}
+        allowed = {DataType.HALF: BuilderFlag.FP16, DataType.BF16: BuilderFlag.BF16}
+        allowed |= {DataType.INT8: BuilderFlag.INT8, DataType.FP8: BuilderFlag.FP8}
         for layer in network:
             if layer.precision in allowed and allowed[layer.precision] not in flags:
                 yield f"the precision {layer.precision.name} of {layer.name!r}, which the flags do not allow"

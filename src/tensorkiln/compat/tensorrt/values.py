@@ -146,7 +146,9 @@ def nptype(trt_type: DataType) -> Any:
 
 
 def data_type(numpy_name: str) -> DataType:
-    for kind, name in (NUMPY_NAMES | {DataType.BF16: "bfloat16"}).items():
+    for kind, name in (
+        NUMPY_NAMES | {DataType.BF16: "bfloat16", DataType.FP8: "float8_e4m3fn", DataType.INT4: "int4"}
+    ).items():
         if name == numpy_name:
             return kind
     raise ModelError(

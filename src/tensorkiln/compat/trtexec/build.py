@@ -24,16 +24,20 @@ from tensorkiln.engine.weights import Array
 
 Flags = Mapping[str, Any]
 _TYPES = {"fp32": DataType.FLOAT, "fp16": DataType.HALF, "bf16": DataType.BF16}
-_TYPES |= {name: DataType[name.upper()] for name in ("int8", "uint8", "int32", "int64", "bool")}
+_TYPES |= {name: DataType[name.upper()] for name in ("int8", "fp8", "uint8", "int32", "int64", "bool")}
 _FORMATS = {"chw": TensorFormat.LINEAR, "hwc": TensorFormat.HWC, "dhwc": TensorFormat.DHWC}
 _SWITCHES = {
     "fp16": BuilderFlag.FP16,
+    "bf16": BuilderFlag.BF16,
+    "fp8": BuilderFlag.FP8,
+    "int4": BuilderFlag.INT4,
     "best": BuilderFlag.FP16,
     "refit": BuilderFlag.REFIT,
     "strictTypes": BuilderFlag.STRICT_TYPES,
     "allowGPUFallback": BuilderFlag.GPU_FALLBACK,
 }
 _NOISE_BATCHES = 10
+_REMEDY = "Give a cache with --calib, or calibrate on real data with `tensorkiln build --calib`."
 
 
 def build(flags: Flags, version: str, progress: Progress) -> bytes:
@@ -52,6 +56,8 @@ def build(flags: Flags, version: str, progress: Progress) -> bytes:
             job.network.mark_debug(tensor)
         if (flags.get("int8") or flags.get("best")) and not job.is_quantized:
             _set_int8(job, flags)
+        elif "fp8" in flags and "calib" in flags and not job.is_quantized:
+            _set_calibrator(job, flags)
         return job.serialize()
 
 
@@ -172,25 +178,28 @@ def _spelled(shape: Sequence[int]) -> str:
 
 
 def _set_int8(job: Job, flags: Flags) -> None:
+    if "int8" not in flags and "calib" not in flags and "saveEngine" in flags:
+        _warn(f"--best builds in FP16, since INT8 has no calibration. {_REMEDY}")
+    else:
+        _set_calibrator(job, flags)
+        job.config.set_flag(BuilderFlag.INT8)
+
+
+def _set_calibrator(job: Job, flags: Flags) -> None:
     """Without scales, INT8 is calibrated on noise, which is good for timing only, and so is never saved."""
-    remedy = "Give a cache with --calib, or calibrate on real data with `tensorkiln build --calib`."
     if "calib" in flags and Path(flags["calib"]).is_file():
         job.config.int8_calibrator = Calibrator(cache=Path(flags["calib"]).read_bytes())
     elif "calib" in flags:
-        raise CalibrationError(f"The calibration cache {flags['calib']} does not exist.", remedy)
+        raise CalibrationError(f"The calibration cache {flags['calib']} does not exist.", _REMEDY)
     elif "saveEngine" not in flags:
         _warn(
             "INT8 has no calibration cache, so it is calibrated on noise. The times hold; the outputs do not."
         )
         job.config.int8_calibrator = Calibrator(batches=_noise(job))
-    elif "int8" in flags:
-        raise CalibrationError(
-            "An INT8 engine with no calibration gives wrong results, and is not saved.", remedy
-        )
     else:
-        _warn(f"--best builds in FP16, since INT8 has no calibration. {remedy}")
-        return
-    job.config.set_flag(BuilderFlag.INT8)
+        raise CalibrationError(
+            "An INT8 engine with no calibration gives wrong results, and is not saved.", _REMEDY
+        )
 
 
 def _noise(job: Job) -> Iterator[list[Array]]:

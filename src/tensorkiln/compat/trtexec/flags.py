@@ -87,7 +87,7 @@ _GROUPS: list[tuple[str, Callable[[str], Any], str]] = [
     ("uffInput", _uff_input, "As name,C,H,W, once for each input"),
     ("uffNHWC", _switch, "The inputs are channels last, and --uffInput is name,H,W,C"),
     ("saveEngine loadEngine", str, "The engine's file"),
-    ("fp16 int8 best stronglyTyped", _switch, "The precision"),
+    ("fp16 bf16 int8 fp8 int4 best stronglyTyped", _switch, "The precision"),
     ("calib", str, "A calibration cache"),
     ("minShapes optShapes maxShapes shapes", _shapes, "As name:1x3x224x224,..., and a name may hold *"),
     ("profile", _whole, "Starts an optimization profile, to which the next shapes belong"),
@@ -134,13 +134,13 @@ _ALWAYS = """explicitBatch noTF32 useCudaGraph useSpinWait separateProfileRun di
     excludeLeanRuntime useManagedMemory threads noSpinWait vc explicitPrecision nativeInstanceNorm ni std
     ignoreParsedPluginLibs asyncFileReader"""
 # What has no counterpart, and changes no result.
-IDLE = """bf16 sparsity timingCacheFile noBuilderCache noCompilationCache tacticSources avgTiming minTiming
+IDLE = """sparsity timingCacheFile noBuilderCache noCompilationCache tacticSources avgTiming minTiming
     heuristic preview maxAuxStreams maxTactics noCudaGraph exposeDMA nvtxMode persistentCacheRatio
     tilingOptimizationLevel allocationStrategy errorOnTimingCacheMiss tempdir tempfileControls useRuntime
     monitorMemory pluginInstanceNorm pi enablePluginOverride adjustForDLA reportCapabilityDLA leanDLLPath
     uint8AsymmetricQuantizationDLA decomposableAttentions distributiveIndependence l2LimitForTiling
     allowWeightStreaming weightStreamingBudget"""
-_REFUSED = """fp8 int4 plugins staticPlugins dynamicPlugins setPluginsToSerialize safe
+_REFUSED = """plugins staticPlugins dynamicPlugins setPluginsToSerialize safe
     consistency restricted stripWeights stripAllWeights weightless layerDeviceTypes runtimePlatform
     buildDLAStandalone serialized cpuOnly dumpKernelText remoteAutoTuningConfig safetyPlugins
     markUnfusedTensorsAsDebugTensors saveAllDebugTensors"""

@@ -19,6 +19,7 @@ from tensorkiln.graph.edit import with_outputs
 from tensorkiln.graph.precision import REASON, PrecisionPlan, plan_precision, simulate
 from tensorkiln.graph.quant_params import QuantParams
 from tensorkiln.graph.query import WEIGHTED, activations, name, op, required, variables
+from tensorkiln.graph.stored_weights import levels_type
 from tensorkiln.options import Range
 from tensorkiln.quantize.accuracy.judge import Judge
 from tensorkiln.quantize.accuracy.metrics import ErrorSums
@@ -203,10 +204,13 @@ class Comparison:
 
 def _stored(plan: PrecisionPlan, value: ir.Value) -> DType:
     """A result that only goes to Q nodes is never stored as floats."""
-    readers = {op(reader) for reader in value.consumers()}
-    if value in plan.quantized or (readers == {"QuantizeLinear"} and not value.is_graph_output()):
-        return DType.INT8
-    return plan.stored(value) or DType.FLOAT32
+    types = {levels_type(reader) if op(reader) == "QuantizeLinear" else None for reader in value.consumers()}
+    dtype = (
+        plan.stored(value)
+        if len(types) != 1 or value.is_graph_output()
+        else types.pop() or plan.stored(value)
+    )
+    return DType.INT8 if dtype == DType.UINT8 else dtype or DType.FLOAT32
 
 
 def _error_report(error: ErrorSums) -> dict[str, float]:

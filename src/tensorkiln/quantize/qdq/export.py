@@ -28,6 +28,7 @@ from tensorkiln.graph.query import (
     sole_reader,
     upstream,
 )
+from tensorkiln.graph.stored_weights import levels_type
 from tensorkiln.options import Range
 from tensorkiln.quantize.qdq.emit import round_trip, stored_form
 
@@ -36,7 +37,7 @@ _NOT_IN_TENSORRT = ("ConvInteger", "MatMulInteger", "DynamicQuantizeLinear", "QL
 
 
 def for_tensorrt(portable: ir.Model) -> ir.Model:
-    """Symmetric int8 with no zero point, and weights as float, Q, DQ.
+    """Symmetric int8 or FP8 with no zero point, and weights as float, Q, DQ.
 
     A tensor that is never negative loses half of its levels, since TensorRT has no unsigned type.
     """
@@ -52,8 +53,8 @@ def for_tensorrt(portable: ir.Model) -> ir.Model:
             # Quantizers drop a ReLU that an unsigned type implies.
             node.replace_input_with(0, Builder.before(node, name(source))("Relu", source))
         _set_params(node, QuantParams(DType.INT8, (reaches[node],), (0,)))
-    for node in _integer_weights(model.graph):
-        integers, scale = (np.asarray(constant(value)) for value in node.inputs[:2])
+    for node in _integer_weights(model.graph, (DType.INT8, DType.FLOAT8)):
+        integers, scale = (np.asarray(constant(value), np.float32) for value in node.inputs[:2])
         axis, stem = attribute(node, "axis", 1), name(required(node, 0))
         weights = integers * scale.reshape([-1 if i == axis else 1 for i in range(integers.ndim)])
         node.replace_input_with(
@@ -61,13 +62,19 @@ def for_tensorrt(portable: ir.Model) -> ir.Model:
         )
     model = _finish(model)
     for node in model.graph.all_nodes():
-        zero = constant(operand(node, 2)) if op(node) in QDQ else np.zeros(1, np.int8)
-        if node.op_type in _NOT_IN_TENSORRT or zero is None or zero.dtype != np.int8 or zero.any():
+        if node.op_type in _NOT_IN_TENSORRT or (op(node) in QDQ and not _suits_tensorrt(node)):
             raise OptionError(
                 f"TensorRT cannot take {name(node)!r} ({node.op_type}), of the model's own quantization.",
                 hint="Build the engine from the float model with calibration data, and export that.",
             )
     return model
+
+
+def _suits_tensorrt(node: ir.Node) -> bool:
+    """A signed type, with no zero point or one of 0."""
+    zeros = np.zeros(1) if operand(node, 2) is None else constant(node.inputs[2])
+    symmetric = zeros is not None and not zeros.astype(np.float32).any()
+    return symmetric and levels_type(node) in (DType.INT8, DType.FLOAT8, DType.INT4)
 
 
 def for_onnxruntime(portable: ir.Model, ranges: Mapping[str, Range]) -> ir.Model:
@@ -137,13 +144,13 @@ def _set_params(quantize: ir.Node, params: QuantParams) -> None:
     stored.type = ir.TensorType(ir.DataType(params.dtype.onnx))
 
 
-def _integer_weights(graph: ir.Graph) -> list[ir.Node]:
+def _integer_weights(graph: ir.Graph, dtypes: tuple[DType, ...] = (DType.INT8,)) -> list[ir.Node]:
     found = []
     for node in graph:
         if op(node) == "DequantizeLinear" and not attribute(node, "block_size", 0):
             integers, scale, zero = (constant(operand(node, slot)) for slot in range(3))
             if integers is not None and scale is not None and zero is not None:
-                found += [node] if integers.dtype == np.int8 and not zero.any() else []
+                found += [node] if integers.dtype.name in dtypes and not zero.any() else []
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -44,18 +44,22 @@ class Recipe:
 
     source: Array
     steps: tuple[Transform, ...] = ()
+    tables: TensorStore = field(default_factory=TensorStore)  # those that the steps name
 
     def then(self, kind: TransformKind, *numbers: int, dtype: str = "") -> Recipe:
         """The runtimes only move the bits of a format that NumPy lacks, so a cast of one is done now."""
         if kind == "cast" and (dtype in ENCODED or self.source.dtype.name in ENCODED):
             return self if dtype == self.source.dtype.name else Recipe(DType(dtype).convert(self.array))
-        return Recipe(self.source, (*self.steps, Transform(kind, tuple(map(int, numbers)), dtype)))
+        return Recipe(
+            self.source, (*self.steps, Transform(kind, tuple(map(int, numbers)), dtype)), self.tables
+        )
 
     @cached_property
     def array(self) -> Array:
-        return Weight("", self.steps).resolve({"": self.source})
+        return Weight("", self.steps).resolve({"": self.source, **self.tables})
 
     def keep_in(self, store: TensorStore) -> Weight:
+        store.update(self.tables)
         return Weight(store.add(self.source).source, self.steps)
 
 

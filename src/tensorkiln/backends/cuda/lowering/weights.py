@@ -11,8 +11,10 @@ import onnx_ir as ir
 
 from tensorkiln.backends.cuda.ir.storage import Recipe
 from tensorkiln.engine.dtypes import HALVES, DType
-from tensorkiln.engine.weights import Array, TransformKind
+from tensorkiln.engine.weights import Array, TensorStore, TransformKind
 from tensorkiln.graph.quant_params import EIGHT_BITS, WORDS, QuantParams
+from tensorkiln.graph.query import static_shape
+from tensorkiln.graph.stored_weights import dequantized, is_compressed_weight
 
 _WEIGHT_TYPES = (DType.FLOAT32, *HALVES, *EIGHT_BITS, *WORDS)
 
@@ -73,15 +75,30 @@ def weights_of(value: ir.Value | None) -> Weights | None:
         array = value.const_value.numpy()
         return Weights(Recipe(array)) if array.dtype.name in _WEIGHT_TYPES else None
     node = value.producer()
-    if node is None or node.domain or node.op_type not in ("Cast", "Transpose", "DequantizeLinear"):
+    if (
+        node is None
+        or node.domain
+        or node.op_type not in ("Cast", "Transpose", "Reshape", "DequantizeLinear")
+    ):
         return None
+    if is_compressed_weight(node):
+        return Weights(decompressed(node))
     if (inner := weights_of(node.inputs[0])) is None:
         return None
     if node.op_type == "Transpose":
         return inner.transpose(*node.attributes.get_ints("perm", range(len(inner.shape))[::-1]))
+    if node.op_type == "Reshape":
+        shape = static_shape(value)
+        return inner.then("reshape", *shape) if shape and inner.scales is None else None
     if node.op_type == "Cast":
         return inner if value.dtype == ir.DataType.FLOAT and inner.dtype.is_float else None
     return _dequantized(node, inner)
+
+
+def decompressed(node: ir.Node) -> Recipe:
+    """Weights in blocks or of four bits become floats at load, so that they take the fastest GEMMs."""
+    weight = dequantized(node, tables := TensorStore())
+    return Recipe(tables[weight.source], weight.steps, tables)
 
 
 def _dequantized(node: ir.Node, integers: Weights) -> Weights | None:

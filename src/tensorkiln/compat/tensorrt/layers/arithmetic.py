@@ -12,6 +12,7 @@ import onnx_ir as ir
 from tensorkiln.compat.tensorrt import enums
 from tensorkiln.compat.tensorrt.enums import DataType, MatrixOperation, ScaleMode, WeightsRole
 from tensorkiln.compat.tensorrt.layers.base import Defaulted, ILayer, Sizes, Writer
+from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph import query, recipes
 
@@ -260,7 +261,7 @@ class _Quantization(ILayer):
     block_shape: Sizes = ()
 
     def _convert(
-        self, b: Writer, op: str, x: ir.Value, scale: ir.Value, zero_point: ir.Value | None
+        self, b: Writer, op: str, x: ir.Value, scale: ir.Value, zero_point: ir.Value | None, dtype: DType
     ) -> ir.Value:
         b.explicit_only("quantization by layers")
         if self.block_shape:
@@ -271,16 +272,18 @@ class _Quantization(ILayer):
         if scales is None or (zero_point is not None and (zeros is None or zeros.any())):
             raise b.wrong("the scale must be a constant, and the zero point absent or 0.")
         scales = scales.reshape(-1 if scales.size > 1 else ())
-        return b(op, x, scales, np.zeros(scales.shape, np.int8), axis=self.axis if scales.ndim else None)
+        return b(op, x, scales, np.zeros(scales.shape, dtype), axis=self.axis if scales.ndim else None)
 
 
 class IQuantizeLayer(_Quantization):
     def _emit(self, b: Writer, x: ir.Value, scale: Any = None, zero_point: Any = None, *_: Any) -> ir.Value:
-        if self.to_type is not DataType.INT8:
-            raise b.wrong(f"quantization to {self.to_type} is not supported.", "Use INT8.")
-        return self._convert(b, "QuantizeLinear", x, scale, zero_point)
+        levels = {DataType.INT8: DType.INT8, DataType.FP8: DType.FLOAT8}
+        if self.to_type not in levels:
+            raise b.wrong(f"quantization to {self.to_type} is not supported.", "Use INT8 or FP8.")
+        return self._convert(b, "QuantizeLinear", x, scale, zero_point, levels[self.to_type])
 
 
 class IDequantizeLayer(_Quantization):
     def _emit(self, b: Writer, x: ir.Value, scale: Any = None, zero_point: Any = None, *_: Any) -> ir.Value:
-        return self._convert(b, "DequantizeLinear", x, scale, zero_point)
+        dtype = DType.FLOAT8 if x.dtype == ir.DataType.FLOAT8E4M3FN else DType.INT8
+        return self._convert(b, "DequantizeLinear", x, scale, zero_point, dtype)

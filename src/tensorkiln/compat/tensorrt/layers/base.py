@@ -25,10 +25,10 @@ _LAYER_TYPES = {kind.name.replace("_", ""): kind for kind in LayerType}
 
 
 def onnx_type(dtype: DataType) -> ir.DataType:
-    if dtype is DataType.BF16:
-        return ir.DataType.BFLOAT16
+    if dtype in (DataType.BF16, DataType.FP8):
+        return ir.DataType.BFLOAT16 if dtype is DataType.BF16 else ir.DataType.FLOAT8E4M3FN
     if dtype not in NUMPY_NAMES:
-        raise ModelError(f"Tensors of {dtype} are not supported.", hint="Use FP32, FP16 or INT8.")
+        raise ModelError(f"Tensors of {dtype} are not supported.", hint="Use FP32, FP16, BF16, INT8 or FP8.")
     return ir.DataType.from_numpy(np.dtype(NUMPY_NAMES[dtype]))
 
 

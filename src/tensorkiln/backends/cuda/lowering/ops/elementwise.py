@@ -18,12 +18,15 @@ from tensorkiln.backends.cuda.ir.scalar import (
     select,
     widen,
 )
+from tensorkiln.backends.cuda.ir.storage import constant
 from tensorkiln.backends.cuda.lowering.broadcast import along, combine
 from tensorkiln.backends.cuda.lowering.node import Node, kernel_type, lowers
-from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, read, replaced
+from tensorkiln.backends.cuda.lowering.weights import decompressed
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.precision import EXACT_DIVISION
 from tensorkiln.graph.quant_params import EIGHT_BITS, WORDS, QuantParams
+from tensorkiln.graph.stored_weights import is_compressed_weight
 
 _PLAIN = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mish Sigmoid Sin Sinh"
 _UNARY = {op: op.lower() for op in f"{_PLAIN} Softplus Sqrt Tan Tanh".split()} | {"Round": "rint"}
@@ -182,11 +185,16 @@ def _params(node: Node) -> QuantParams | None:
 
 
 def _parameters(node: Node) -> list[Tensor]:
-    if node.get("block_size", 0):
-        raise UnsupportedError("it quantizes in blocks")
-    x, axis = node[0], node.axis(node[0].rank, 1)
-    zero = node.optional(2) or node[1].map(lambda _: literal(0))
-    return [x, *(p.reshape([]) if p.size == 1 else along(p, axis, x.rank) for p in (node[1], zero))]
+    """The input of a Q or DQ node, and its scales and zero points so that they broadcast against it."""
+    x, axis, block = node[0], node.axis(node[0].rank, 1), node.get("block_size", 0)
+
+    def spread(table: Tensor) -> Tensor:
+        if table.size == 1 or not block:
+            return table.reshape([]) if table.size == 1 else along(table, axis, x.rank)
+        shape = replaced(table.shape, axis, x.shape[axis])
+        return table.view(shape, lambda index: replaced(index, axis, index[axis] // block))
+
+    return [x, spread(node[1]), spread(node.optional(2) or node[1].map(lambda _: literal(0)))]
 
 
 def _divided(node: Node, dtype: DType) -> Tensor:
@@ -227,6 +235,8 @@ def quantize_linear(node: Node) -> Tensor:
 
 @lowers("DequantizeLinear")
 def dequantize_linear(node: Node) -> Tensor:
+    if is_compressed_weight(node.source):
+        return read(constant(decompressed(node.source)))
     x = node[0]
     if (params := _params(node)) is None:
         return combine(
