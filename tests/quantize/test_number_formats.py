@@ -22,6 +22,7 @@ from tests.support.samples import onnx_runtime_result
 from tests.support.trt import Calibrator, Session, normal, small_model
 
 FP8, f32 = DType.FLOAT8, np.float32
+pytestmark = pytest.mark.filterwarnings("ignore:divide by zero")  # the SNR of an exact result
 DATA = images(24, 3, 24, 24)
 
 
@@ -146,6 +147,14 @@ def test_a_model_with_fp8_q_and_dq_runs_in_fp8(device, domain):  # noqa: F811
         assert snr(engine.run(feeds)["t5"], run_plainly(fp8_linear()[0], feeds)[0]) > 65
         assert (engine.precision, engine.report["fp8_mac_fraction"]) == ("fp8", 1)
         assert engine.report["check"]["status"] == "passed"
+
+
+def test_a_relu_ahead_of_fp8_is_not_lost():
+    grid = [f32(0.5), np.zeros((), FP8)]
+    steps = ("QuantizeLinear", ["t0", *grid], {}), ("DequantizeLinear", ["t1", *grid], {})
+    model, feeds = model_from(("Relu", [Fed(f32([-3, 2]))], {}), *steps)
+    with build(model) as engine:
+        assert (engine.run(feeds)["t2"].tolist(), engine.report["check"]["status"]) == ([0, 2], "passed")
 
 
 def test_a_models_own_format_is_not_reported_as_another():

@@ -66,7 +66,7 @@ def _refuse_fp4(model: ir.Model) -> None:
         in_fp4 = ir.DataType.FLOAT4E2M1 in types or node.op_type.startswith("TRT_FP4")
         if in_fp4 and find_operator(node.domain, node.op_type) is None:
             raise ModelError(
-                f"Layer {node.name!r} ({printable(node.op_type)}) is in FP4, and tensorkiln has no FP4 kernels.",
+                f"Layer {node.name!r} ({printable(node.op_type)}) is in FP4. There are no FP4 kernels.",
                 hint="Export the model with FP8, INT8 or INT4 Q/DQ nodes, or build the float model in fp8.",
             )
 

@@ -7,6 +7,7 @@
 - It masks the scores of an Attention with the lowest number, in place of -inf.
 - Version 1.30 ignores a negative axis when it reduces a tensor with no elements.
 - It has no Relu for int64, but in opset 18.
+- It drops a Relu ahead of a QuantizeLinear to FP8 that has a zero point.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import onnx_ir as ir
 
 from tensorkiln.graph.build import Builder
 from tensorkiln.graph.downgrade import expand_newer
-from tensorkiln.graph.query import POOLS, attribute, dims, is_op, operand, operands, rank
+from tensorkiln.graph.query import POOLS, attribute, dims, is_op, operand, operands, producer, rank
 from tensorkiln.graph.sizes import rounding_up
 from tensorkiln.graph.sweep import Replacement
 
@@ -31,6 +32,8 @@ def needs_correction(node: ir.Node) -> bool:
         return len(node.outputs) > 3
     if is_op(node, "Relu"):
         return node.outputs[0].dtype == ir.DataType.INT64
+    if is_op(node, "QuantizeLinear"):
+        return _float_zero_point(node) is not None
     if node.domain == "" and node.op_type.startswith("Reduce"):
         sizes = dims(operand(node, 0)) or (None,)
         may_be_empty = not all(isinstance(size, int) and size for size in sizes)
@@ -50,6 +53,14 @@ def needs_correction(node: ir.Node) -> bool:
     # A larger scale changes every size but 1, and one pixel resizes to itself.
     slight = [1 < scale < 1.5 for scale in scales]
     return any(slight) and (attribute(node, "antialias") or sum(slight) + scales.count(1) == len(scales))
+
+
+def _float_zero_point(node: ir.Node) -> ir.DataType | None:
+    """The type of a Q node's zero point, if that is a float, and so has to be 0."""
+    zero = operand(node, 2)
+    source = producer(zero, "Constant")
+    dtype = getattr(attribute(source, "value") if source else zero, "dtype", None)
+    return dtype if dtype is not None and dtype.is_floating_point() else None
 
 
 def _keeps_size(node: ir.Node) -> bool:
@@ -72,6 +83,8 @@ def correct(node: ir.Node, b: Builder) -> Replacement:
         return None
     if is_op(node, "Attention", "Relu"):
         return b("Max", x, 0) if node.op_type == "Relu" else expand_newer(node, b)
+    if is_op(node, "QuantizeLinear"):
+        return b.like(node, *node.inputs[:2], output_dtype=_float_zero_point(node))
     if node.op_type.startswith("Reduce"):
         return b.like(node, x, np.mod(_numbers(operand(node, 1)), length)) if (length := rank(x)) else None
     return _resize_by_axis(node, b, x) if is_op(node, "Resize") else _pad_ahead(node, b, x)

@@ -55,7 +55,7 @@ def weight_type(node: ir.Node, multiplied: DType) -> str:
 
 
 def blocks_of(node: ir.Node, table: Array, shape: tuple[int, ...]) -> tuple[Array, list[int]]:
-    """A Q or DQ node's scales or zero points with the rank of `shape`, and the block that each entry serves."""
+    """A Q or DQ node's scales or zero points with the rank of `shape`, and the block that each serves."""
     axis, block = attribute(node, "axis", 1) % len(shape), attribute(node, "block_size", 0)
     if block and table.size > 1:
         return table, [block if each == axis else 1 for each in range(len(shape))]
@@ -72,7 +72,7 @@ def decoded(array: Array, store: TensorStore) -> Weight:
 
 
 def dequantized(node: ir.Node, store: TensorStore) -> Weight:
-    """The recipe for the result of a DQ of a constant, so that a file holds only the levels and the tables."""
+    """The recipe for the result of a DQ of a constant, so that a file holds only its levels and tables."""
     levels, scales, zeros = (constant(operand(node, slot)) for slot in range(3))
     assert levels is not None and scales is not None
     recipe = decoded(levels, store)

@@ -1,4 +1,4 @@
-"""Weights in BF16, in FP8, of four bits or in blocks. The file holds their bits, which are decoded at load."""
+"""Weights in BF16 or FP8, of four bits or in blocks. The file holds their bits, which are decoded at load."""
 
 from __future__ import annotations
 

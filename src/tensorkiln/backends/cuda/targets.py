@@ -40,6 +40,9 @@ class Target:
         """Whether a kernel can start while the one before it still runs."""
         return self.arch >= 90
 
+    def has(self, dtype: DType) -> bool:
+        return self.arch >= _FIRST_ARCH.get(dtype, 0)
+
 
 _KIB = 1024
 _TARGETS = {
@@ -98,7 +101,7 @@ def find_target(name: str, cuda_version: int | None = None) -> Target:
 
 
 def require_formats(target: Target, dtypes: Iterable[DType]) -> None:
-    lacking = {dtype for dtype, arch in _FIRST_ARCH.items() if target.arch < arch}
+    lacking = {dtype for dtype in _FIRST_ARCH if not target.has(dtype)}
     if lacking and (dtype := next(filter(lacking.__contains__, dtypes), None)):
         *others, last = (key for key, each in PRECISIONS.items() if each not in lacking)
         raise OptionError(

@@ -15,11 +15,13 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.backends.subgraph import piece_of
+from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.progress import Progress
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph import tidy
 from tensorkiln.graph.edit import set_constant_input, with_outputs
 from tensorkiln.graph.query import constant, name, op, operand, outer_inputs
+from tensorkiln.graph.stored_weights import levels_type
 from tensorkiln.quantize.data.samples import Samples, set_aside
 from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.qdq.emit import stored_form
@@ -94,15 +96,16 @@ def _true_means(
 def _pieces(model: ir.Model, ends: set[str]) -> Iterator[tuple[ir.Model, ir.Node, set[str]]]:
     """Cuts after each tensor in `ends`. Yields the piece, its last node, and what later pieces read.
 
-    A DQ is repeated in every piece that reads it, so tensors cross the cuts as integers.
+    A DQ of integers is repeated in every piece that reads it, so tensors cross the cuts as integers.
     """
+    repeated = {
+        node for node in model.graph if op(node) == "DequantizeLinear" and levels_type(node) != DType.FLOAT8
+    }
 
     def sources(node: ir.Node) -> list[ir.Node]:
-        return [
-            one for value in outer_inputs(node) if (one := value.producer()) and op(one) == "DequantizeLinear"
-        ]
+        return [one for value in outer_inputs(node) if (one := value.producer()) and one in repeated]
 
-    nodes = [node for node in model.graph if op(node) != "DequantizeLinear"]
+    nodes = [node for node in model.graph if node not in repeated]
     last_read = {
         value: index
         for index, node in enumerate(nodes)

@@ -13,7 +13,7 @@ from tensorkiln.engine.errors import OptionError
 from tensorkiln.graph import Builder, tidy
 from tensorkiln.graph.branches import close_branches, open_branches
 from tensorkiln.graph.edit import make_constant, set_constant_input
-from tensorkiln.graph.quant_params import QuantParams, per_tensor_params
+from tensorkiln.graph.quant_params import BYTES, WORDS, QuantParams, per_tensor_params
 from tensorkiln.graph.query import (
     QDQ,
     WEIGHTED,
@@ -91,7 +91,9 @@ def for_onnxruntime(portable: ir.Model, ranges: Mapping[str, Range]) -> ir.Model
         if (
             op(node) == "Conv"
             and node in feeding
-            and all(producer(v, "DequantizeLinear") for v in node.inputs[:2])
+            and all(
+                QuantParams.of(producer(v, "DequantizeLinear"), (*BYTES, *WORDS)) for v in node.inputs[:2]
+            )
         ):
             _quantize_result(node, following, quantizers, ranges)
     for node, params in activation_params(model.graph).items():
@@ -101,6 +103,10 @@ def for_onnxruntime(portable: ir.Model, ranges: Mapping[str, Range]) -> ir.Model
             set_constant_input(
                 node, slot, np.asarray(constant(node.inputs[slot])).view(np.uint8) ^ np.uint8(128)
             )
+    for node in model.graph:
+        if op(node) == "QuantizeLinear" and levels_type(node) == DType.FLOAT8:
+            node.resize_inputs(2)  # see `graph/corrections.py`
+            node.attributes["output_dtype"] = ir.AttrInt64("output_dtype", DType.FLOAT8.onnx)
     return _finish(model)
 
 

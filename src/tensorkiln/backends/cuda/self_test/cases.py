@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from tensorkiln.engine.dtypes import PRECISIONS, DType
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph import Builder, make_input
 
@@ -28,25 +29,27 @@ class Case:
     def model(self) -> ir.Model:
         b = Builder()
         inputs = [make_input(name, array.shape, ir.DataType.FLOAT) for name, array in self.feeds().items()]
-        return b.model(inputs, {"y": self.layers(_Layers(b, self.precision == "int8"), *inputs)})
+        return b.model(inputs, {"y": self.layers(_Layers(b, PRECISIONS[self.precision]), *inputs)})
 
 
 @dataclass(frozen=True)
 class _Layers:
     b: Builder
-    in_integers: bool
+    dtype: DType
 
     def activation(self, x: ir.Value, zero_point: int = 0) -> ir.Value:
-        if not self.in_integers:
+        if self.dtype.bits > 8:
             return x
-        grid = np.float32(1 / 32), np.int8(zero_point)
+        grid = np.float32(1 / 32), np.array(0 if self.dtype.is_float else zero_point, self.dtype)
         return self.b("DequantizeLinear", self.b("QuantizeLinear", x, *grid), *grid)
 
     def weights(self, shape: tuple[int, ...], terms: int) -> ir.Value | Array:
         """A sum of so many `terms` keeps the variance of its input."""
         levels, scale = (_noise(shape, 7) * 32).clip(-127, 127).round(), np.float32(1 / 32 / math.sqrt(terms))
         return (
-            self.b("DequantizeLinear", levels.astype(np.int8), scale) if self.in_integers else levels * scale
+            self.b("DequantizeLinear", levels.astype(self.dtype), scale)
+            if self.dtype.bits == 8
+            else levels * scale
         )
 
 
@@ -102,10 +105,10 @@ def _suppression(make: _Layers, corners: ir.Value, scores: ir.Value) -> ir.Value
 
 
 CASES = (
-    *(Case("convolution", each, _convolution, [(2, 64, 13, 15)]) for each in ("int8", "fp16", "fp32")),
+    *(Case("convolution", each, _convolution, [(2, 64, 13, 15)]) for each in PRECISIONS),
     *(Case("first layer and pool", each, _first_layer, [(1, 3, 37, 41)]) for each in ("int8", "fp16")),
     Case("depthwise convolution", "int8", _depthwise, [(2, 40, 9, 11)]),
-    *(Case("matrix product", each, _matmul, [(150, 1000)]) for each in ("int8", "fp16")),
+    *(Case("matrix product", each, _matmul, [(150, 1000)]) for each in ("int8", "fp8", "fp16", "bf16")),
     Case("attention", "fp16", _attention, [(1, 2, 70, 64), (1, 2, 90, 64), (1, 2, 90, 64)]),
     Case("layer norm and softmax", "fp32", _normalization, [(9, 200)]),
     Case("long reduction", "fp32", _reduction, [(3, 40001)]),

@@ -20,6 +20,7 @@ from tensorkiln.backends.cuda.kernels.families import candidates
 from tensorkiln.backends.cuda.self_test.cases import CASES, Case
 from tensorkiln.backends.cuda.targets import Target, find_target, nearest_target
 from tensorkiln.engine.cuda_plan import Kernel
+from tensorkiln.engine.dtypes import PRECISIONS
 from tensorkiln.engine.errors import KilnError
 from tensorkiln.engine.progress import Progress
 from tensorkiln.engine.weights import TensorStore
@@ -29,7 +30,7 @@ from tensorkiln.runtime.cuda import CudaExecutor, Device
 
 WHOLE = "whole plan"
 # The most error of a whole plan, as a share of the output's root mean square. Roundings can tip either way.
-_TOLERANCES = {"fp32": 1e-4, "fp16": 4e-3, "int8": 1e-2}
+_TOLERANCES = {"fp32": 1e-4, "fp16": 4e-3, "bf16": 1e-2, "int8": 1e-2, "fp8": 2e-2}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def check_kernels(gpu: Device, progress: Progress, cases: Sequence[Case] = CASES
     """A tactic runs in a worker, so its fault costs one result. A case with a bad tactic is not run whole."""
     target = find_target(nearest_target(gpu.target, gpu.cuda_version), gpu.cuda_version)
     target = replace(target, processors=gpu.multiprocessors)
+    cases = [case for case in cases if target.has(PRECISIONS[case.precision])]
     progress("Generating kernels", 0, None)
     trials = [
         (case, step, _samples(step, target))
