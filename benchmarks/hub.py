@@ -1,6 +1,6 @@
-"""Builds a text model from its name in INT8, with default options, and compares it with its FP32 engine.
+"""Builds a text model from its name in INT8 or FP8, with default options, and compares it with FP32.
 
-    python -m benchmarks.hub sentence-transformers/all-MiniLM-L6-v2 [--target sm_90] [--device simulator]
+    python -m benchmarks.hub sentence-transformers/all-MiniLM-L6-v2 [--precision fp8] [--target sm_90] [--device simulator]
 
 The texts are sentences of Python's own reference manual: 128 to calibrate on, and 500 others to test on.
 """
@@ -33,6 +33,7 @@ def results(engine: tk.Engine, texts: list[str]) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name")
+    parser.add_argument("--precision", choices=("int8", "fp8"), default="int8")
     parser.add_argument("--target")
     parser.add_argument("--device", default="auto")
     options, texts = parser.parse_args(), sentences()
@@ -40,9 +41,9 @@ def main() -> None:
     with tk.build(model, device="cpu") as engine:
         wanted = results(engine, tested)
     placed = {"targets": options.target, "device": options.device, "strict": True}
-    with tk.build(model, calibration=texts[:CALIBRATED], **placed) as engine:
+    with tk.build(model, precision=options.precision, calibration=texts[:CALIBRATED], **placed) as engine:
         found, report = results(engine, tested), engine.report
-    print(f"{report['int8_mac_fraction']:.1%} of the work is in INT8")
+    print(f"{report[f'{options.precision}_mac_fraction']:.1%} of the work is in {options.precision.upper()}")
     if report["accuracy"]["task"] == "embedding":
         cosines = (found * wanted).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(wanted, axis=1)
         print(f"The cosine to FP32's is {cosines.mean():.4f} on average, and at least {cosines.min():.4f}")
