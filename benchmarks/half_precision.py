@@ -53,7 +53,9 @@ def main() -> None:
         snr = 10 * np.log10(np.square(wanted).sum() / np.square(found - wanted).sum())
         work = sum(layer["macs"] for layer in report["layers"] if layer["precision"] == precision)
         finite = "finite" if np.isfinite(found).all() else "not finite"
-        print(f"{precision}: {snr:.1f} dB, {finite}, with {work / report['macs']:.1%} of the work in that type")
+        print(
+            f"{precision}: {snr:.1f} dB, {finite}, with {work / report['macs']:.1%} of the work in that type"
+        )
 
 
 if __name__ == "__main__":
