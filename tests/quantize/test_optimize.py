@@ -177,3 +177,17 @@ def test_zoomed_crops_are_made_of_images_only():
     ramp = np.broadcast_to(np.arange(40, dtype=np.float32), (1, 3, 40, 40))
     assert [np.diff(view).mean().round(3) for view in views(ramp)] == [0.25, 0.5]
     assert views(noise(1, 3, 40, 40)) == views(np.ones((1, 8, 40, 40))) == []
+
+
+def test_outlier_channels_of_a_norm_move_into_the_weights_beside_a_residual():
+    """As in BERT, where the layers and the residual sum read the same norm."""
+    net, gains = Net("n", 12, 32), np.where(np.arange(32) % 16, 1, 60).astype(np.float32)
+    normed = net.named("normed", net.op("LayerNormalization", net.x, gains))
+    hidden = net.op("MatMul", normed, noise(32, 32) / gains[:, None])
+    total = net.named("total", net.op("Add", normed, hidden))
+    model = net.model(y=net.op("MatMul", net.op("LayerNormalization", total, 1 / gains), noise(32, 8)))
+    engine = build(model, noise(64, 12, 32), max_drop=1)
+    assert engine.report["int8_mac_fraction"] == 1
+    assert engine_snr(engine, model, noise(8, 12, 32)) > 30
+    (add,) = (node for node in portable(engine).graph if node.outputs[0].name == "total")
+    assert add.inputs[0].name == "normed"

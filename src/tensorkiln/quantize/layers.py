@@ -9,7 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.engine.weights import Array
-from tensorkiln.graph.query import attribute, constant, is_float, name, op, operand, required, weight_axis
+from tensorkiln.graph.query import attribute, constant, is_float, name, op, operand, producer, required, weight_axis
+
+NORMS = ("LayerNormalization", "RMSNormalization")
 
 
 @dataclass(frozen=True)
@@ -106,3 +108,12 @@ class WeightedLayer:
         if per_channel.size == 1:
             return per_channel.reshape(1, 1, 1)
         return np.repeat(per_channel.reshape(self.groups, 1, -1), self.taps, axis=2)
+
+
+def is_normed_shortcut(node: ir.Node, value: ir.Value) -> bool:
+    """Whether `node` adds a norm's result to something, as the residual of a transformer does.
+
+    Such a sum reads it in float, and unscaled. That leaves the layers free to take its outlier channels
+    into their weights (SmoothQuant), and keeps their rounding out of the residual stream.
+    """
+    return op(node) == "Add" and producer(value, *NORMS) is not None

@@ -34,6 +34,7 @@ from tensorkiln.graph.query import (
     scalar,
     variables,
 )
+from tensorkiln.quantize.layers import NORMS, is_normed_shortcut
 from tensorkiln.quantize.network import Network
 
 _COMMUTING = ("Relu", "LeakyRelu", "PRelu", "Abs", "Neg", "Identity")
@@ -90,8 +91,11 @@ class _Tracer:
             self.links[tensor] = tensor = self.links[parent]
         return tensor
 
+    def reads_scaled(self, node: ir.Node, value: ir.Value) -> bool:
+        return name(value) in self.ids and not is_normed_shortcut(node, value)
+
     def visit(self, node: ir.Node) -> None:
-        floats = [value for value in variables(node) if name(value) in self.ids]
+        floats = [value for value in variables(node) if self.reads_scaled(node, value)]
         layer = self.network.layers.get(name(node))
         if layer is not None and layer.is_plain and name(layer.data) in self.ids:
             ids = self.ids[name(layer.data)]
@@ -115,7 +119,7 @@ class _Tracer:
                 for source in carried:
                     self.links[self.family_of(name(source))] = self.family_of(name(value))
                 continue
-            fusible = op(node) in ELEMENTWISE or op(node) == "LayerNormalization"
+            fusible = op(node) in ELEMENTWISE or op(node) in NORMS
             self.start(value, self.channel_axis(value, floats) if fusible else None)
             (self.multiplied if fusible else self.fixed).add(name(value))
 
@@ -142,7 +146,7 @@ class _Tracer:
             carried = [] if attribute(node, "extrapolation_value", 0) else [required(node, 0)]
         else:
             carried = moved_inputs(node)
-        return carried if all(name(value) in self.ids for value in carried) else []
+        return carried if all(self.reads_scaled(node, value) for value in carried) else []
 
     def carry(self, node: ir.Node, ids: list[Array]) -> list[Array] | None:
         """The channel numbers of the node's outputs, or None if it mixes channels."""

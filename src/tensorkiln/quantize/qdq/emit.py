@@ -17,7 +17,7 @@ from tensorkiln.graph.edit import make_constant, set_constant_input
 from tensorkiln.graph.precision import REASON
 from tensorkiln.graph.quant_params import QuantParams
 from tensorkiln.graph.query import activations, constant, name, op, operand, required
-from tensorkiln.quantize.layers import WeightedLayer
+from tensorkiln.quantize.layers import WeightedLayer, is_normed_shortcut
 from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.optimize.channel_tracing import ceiling
 from tensorkiln.quantize.qdq.placement import Placement, place
@@ -97,7 +97,7 @@ def _scale_channels(graph: ir.Graph, plan: Quantization, values: dict[str, ir.Va
     for key, factors in plan.storage.factors.items():
         value, producer = values[key], values[key].producer()
         if key in plan.storage.multiplied:
-            if readers := list(value.uses()):
+            if readers := [use for use in value.uses() if not is_normed_shortcut(use.node, value)]:
                 b = Builder.after(producer, key) if producer else Builder.before(graph[0], key)
                 values[key] = b("Mul", value, 1 / factors)
                 for reader, slot in readers:

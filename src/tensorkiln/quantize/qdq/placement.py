@@ -20,6 +20,7 @@ from tensorkiln.graph.query import (
     upstream,
     variables,
 )
+from tensorkiln.quantize.layers import is_normed_shortcut
 from tensorkiln.quantize.network import Network
 
 
@@ -56,6 +57,8 @@ def place(network: Network, layers: frozenset[str], ranged: Container[str] | Non
             return node in nodes and slot == 0
         if passes_on(node, value) or op(node) in SHAPE_READERS:
             return True
+        if is_normed_shortcut(node, value):
+            return False
         if coarse or value.is_graph_input() or (op(node) == "MaxPool" and not moved_inputs(node)):
             return False
         return node in feeding or op(node) == "Add"
