@@ -49,13 +49,9 @@ def main() -> None:
         wanted = engine.run(inputs)[output].astype(np.float64)
     for precision in ("fp16", "bf16"):
         with tk.build(f"hf://{options.name}", precision=precision, device=options.device) as engine:
-            found, report = engine.run(inputs)[output], engine.report
+            found = engine.run(inputs)[output]
         snr = 10 * np.log10(np.square(wanted).sum() / np.square(found - wanted).sum())
-        work = sum(layer["macs"] for layer in report["layers"] if layer["precision"] == precision)
-        finite = "finite" if np.isfinite(found).all() else "not finite"
-        print(
-            f"{precision}: {snr:.1f} dB, {finite}, with {work / report['macs']:.1%} of the work in that type"
-        )
+        print(f"{precision}: {snr:.1f} dB, {'finite' if np.isfinite(found).all() else 'not finite'}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Builds a text model from its name in INT8 or FP8, with default options, and compares it with FP32.
 
-    python -m benchmarks.hub sentence-transformers/all-MiniLM-L6-v2 [--precision fp8] [--target sm_90] [--device simulator]
+    python -m benchmarks.hub sentence-transformers/all-MiniLM-L6-v2 [--precision fp8]
+        [--target sm_90] [--device simulator]
 
 The texts are sentences of Python's own reference manual: 128 to calibrate on, and 500 others to test on.
 """

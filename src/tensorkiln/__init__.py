@@ -1,4 +1,4 @@
-"""Builds FP32, FP16 and INT8 inference engines, and runs them on NVIDIA GPUs or the CPU.
+"""Builds FP32, FP16, BF16, INT8 and FP8 engines, and runs them on NVIDIA GPUs or the CPU.
 
 The names in `__all__` are the public surface. Each is imported on first use, so that a program which only
 runs an engine never loads the builder.
