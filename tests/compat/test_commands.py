@@ -35,6 +35,15 @@ def folder(tmp_path, monkeypatch, cache):
     return tmp_path
 
 
+@pytest.mark.parametrize(("switches", "precision"), [("--bf16", "bf16"), ("--fp8 --calib=cal.bin", "fp8")])
+def test_trtexec_builds_in_bf16_and_fp8(switches, precision):
+    arguments = "--onnx=model.onnx", "--saveEngine=e.plan", "--shapes=x:12x3x12x12", *switches.split()
+    done = command("trtexec", *arguments, *QUICK)
+    assert done.status == 0, done.err
+    with tk.load("e.plan") as engine:
+        assert engine.precision == precision and decibels(engine.run(X)["y"], Y) > 22
+
+
 def test_trtexec_builds_runs_reports_and_exports(folder):
     X[:2].tofile("x.bin")
     arguments = """--onnx=model.onnx --int8 --calib=cal.bin --saveEngine=e.plan --minShapes=x:1x3x12x12

@@ -144,6 +144,8 @@ BOXES = np.array([[[0, 0, 1, 1], [0, 0, 1, 1.1], [2, 2, 3, 3]]], F)
 MODELS = {
     "fp16": (convolutions, [(X, ("n", 16, "h", "w"))], {"precision": "fp16"}, [[X[:1]], [X[:2, :, :3]]]),
     "int8": (convolutions, [X[:1]], {"precision": "int8", "calibration": X, "max_drop": 1.0}, [[X[:1]]]),
+    "bf16": (convolutions, [X[:1]], {"precision": "bf16"}, [[X[:1]]]),
+    "fp8": (convolutions, [X[:1]], {"precision": "fp8", "calibration": X, "max_drop": 1.0}, [[X[:1]]]),
     "in parts": (convolutions, [(X, ("n", 16, 4, 4))], {"workspace": 9000}, [[X]]),
     "dynamic length": (
         attention,

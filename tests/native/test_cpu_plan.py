@@ -11,6 +11,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.engine.cpu_plan import CpuPlan
 from tests.native.samples import engine_with_every_field, to_bytes
+from tests.quantize.test_number_formats import COMPRESSED
 from tests.support.libkiln import HOST, Failure, Options, assert_identical
 from tests.support.samples import batch_of, classifier, model_from
 
@@ -43,10 +44,21 @@ def int8():
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_any_batch_gives_pythons_outputs(kiln, precision):
     content = build(classifier(), precision=precision)
     assert_same_as_python(kiln, content, *({"x": batch_of(size)} for size in (3, 1, 0, 9)))
+
+
+def test_fp8_gives_pythons_outputs(kiln):
+    content = build(classifier(), precision="fp8", calibration=batch_of(16), max_drop=1)
+    assert_same_as_python(kiln, content, {"x": batch_of(4)})
+
+
+@pytest.mark.parametrize("name", COMPRESSED)
+def test_compressed_weights_give_pythons_outputs(kiln, name):
+    model, feeds = COMPRESSED[name][0]()
+    assert_same_as_python(kiln, build(model), feeds)
 
 
 def test_int8_gives_pythons_outputs_and_refuses_what_quantizing_would_hide(kiln, int8):

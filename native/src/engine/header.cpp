@@ -198,8 +198,9 @@ void read(const Node& node, Size& size) {
 
 void read(const Node& node, Transform& step) {
     Record record(node);
-    step.kind = record.required("kind").choice<Transform::Kind>(
-        {"reshape", "transpose", "pad", "crop", "flip", "cast", "toggle_sign", "decode", "subtract", "multiply"});
+    step.kind = record.required("kind").choice<Transform::Kind>({"reshape", "transpose", "pad", "crop",
+                                                                 "flip", "cast", "toggle_sign", "decode",
+                                                                 "subtract", "multiply"});
     record.may("numbers", step.numbers).may("dtype", step.dtype).may("table", step.table).end();
 }
 
