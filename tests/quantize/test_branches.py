@@ -127,3 +127,11 @@ def test_keep_float_names_a_layer_in_a_branch_or_a_whole_if():
     options = {"calibration": samples(*EVERY_BRANCH), "method": "minmax", "max_drop": 1, "device": "cpu"}
     found = precisions(tk.build(model(), keep_float=["short", "inner"], **options))
     assert [key for key in LAYERS if found[key] != "int8"] == ["day", "night", "short"]
+
+
+def test_branches_take_fp8():
+    with tk.build(
+        model(), precision="fp8", calibration=samples(*EVERY_BRANCH), max_drop=1, device="cpu"
+    ) as engine:
+        assert precisions(engine) == dict.fromkeys(LAYERS, "fp8")
+        assert engine.report["check"]["status"] == "passed"

@@ -221,6 +221,22 @@ def test_a_table_of_four_bits_and_activations_in_blocks(device):  # noqa: F811
         np.testing.assert_array_equal(engine.run(feeds)["t3"], run_plainly(model, feeds)[0])
 
 
+@pytest.mark.parametrize("packed", [True, False])
+def test_onnx_runtimes_table_in_blocks(device, packed):  # noqa: F811
+    levels = integers(9, 32) if packed else (integers(9, 64) % 16).astype("uint4")
+    operands = [levels, Fed(np.array([[7, 0, 8]])), abs(noise(9, 4))]
+    model, feeds = model_from((f"{MS}.GatherBlockQuantized", operands, {"block_size": 16}))
+    with tk.build(model, device=device, tune=False, strict=True) as engine:
+        np.testing.assert_array_equal(engine.run(feeds)["t0"], run_plainly(model, feeds)[0])
+        assert [layer["weight_type"] for layer in engine.report["layers"]] == ["uint4"]
+
+
+def test_the_check_is_not_misled_by_matmul_nbits_rounding_its_activations():
+    model, _ = nbits()
+    model.graph.node[0].attribute.append(helper.make_attribute("accuracy_level", 4))
+    assert max(build(model, precision="fp32").report["check"]["relative_error"].values()) < 1e-5
+
+
 @pytest.mark.parametrize(
     "step",
     [

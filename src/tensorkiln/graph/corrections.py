@@ -8,6 +8,7 @@
 - Version 1.30 ignores a negative axis when it reduces a tensor with no elements.
 - It has no Relu for int64, but in opset 18.
 - It drops a Relu ahead of a QuantizeLinear to FP8 that has a zero point.
+- At an `accuracy_level` above 1, its MatMulNBits rounds the activations too.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ def needs_correction(node: ir.Node) -> bool:
     """For a node of any opset."""
     if is_op(node, "Attention"):
         return len(node.outputs) > 3
+    if node.op_type == "MatMulNBits":
+        return bool(attribute(node, "accuracy_level", 0) > 1)
     if is_op(node, "Relu"):
         return node.outputs[0].dtype == ir.DataType.INT64
     if is_op(node, "QuantizeLinear"):
@@ -83,6 +86,8 @@ def correct(node: ir.Node, b: Builder) -> Replacement:
         return None
     if is_op(node, "Attention", "Relu"):
         return b("Max", x, 0) if node.op_type == "Relu" else expand_newer(node, b)
+    if node.op_type == "MatMulNBits":
+        return b.like(node, *node.inputs, accuracy_level=None)
     if is_op(node, "QuantizeLinear"):
         return b.like(node, *node.inputs[:2], output_dtype=_float_zero_point(node))
     if node.op_type.startswith("Reduce"):

@@ -7,6 +7,7 @@ as it is, and runs on the CPU.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -175,6 +176,24 @@ def _matmul_nbits(node: ir.Node, b: Builder) -> ir.Value:
     return product.outputs[0] if operand(node, 5) is None else b("Add", product.outputs[0], node.inputs[5])
 
 
+def _gather_blocks(node: ir.Node, b: Builder) -> ir.Value:
+    """Rows of a table in blocks. One of bytes is packed along its last axis, as MatMulNBits has it."""
+    levels, scales, zeros = (constant(operand(node, slot)) for slot in (0, 2, 3))
+    axis, block = attribute(node, "quantize_axis", 1), attribute(node, "block_size", 128)
+    if levels is None or scales is None or (zeros is None and operand(node, 3) is not None):
+        raise _UnfitError
+    if levels.dtype == np.uint8:
+        bits, (*lead, count) = attribute(node, "bits", 4), scales.shape
+        _need(bits in (2, 4, 8) and axis % levels.ndim == len(lead) and levels.size)
+        rows = math.prod(lead)
+        levels = _fields(levels, rows, bits, levels.shape[-1] * 8 // bits).reshape(*lead, -1)
+        middle = np.full(scales.shape, 2 ** (bits - 1), levels.dtype)
+        zeros = middle if zeros is None else _fields(zeros, rows, bits, count).reshape(scales.shape)
+    table = b("DequantizeLinear", levels, scales, zeros, axis=axis, block_size=block)
+    attributes = {"axis": attribute(node, "gather_axis", 0)}
+    return b.node("Gather", [table, node.inputs[1]], attributes, name=node.name).outputs[0]
+
+
 def _scaled_matmul(node: ir.Node, b: Builder, *inputs: ir.Value | None) -> ir.Value:
     """`inputs` are those of MatMulIntegerToFloat."""
     left, right, left_scale, right_scale, left_zero, right_zero, bias = inputs
@@ -256,6 +275,7 @@ QUANTIZED_OPERATORS: dict[str, Callable[[ir.Node, Builder], Replacement]] = {
     "QLinearSoftmax": _softmax,
     "MatMulIntegerToFloat": _matmul_to_float,
     "DynamicQuantizeMatMul": _dynamic_matmul,
+    "GatherBlockQuantized": _gather_blocks,
     "MatMulNBits": _matmul_nbits,
     "QAttention": _attention,
     "QEmbedLayerNormalization": _embedding,

@@ -44,8 +44,8 @@ def levels_type(node: ir.Node) -> DType | None:
 
 
 def weight_type(node: ir.Node, multiplied: DType) -> str:
-    """The type that the model gives a layer's quantized weights. Empty if that is the one it multiplies."""
-    weights = operand(node, 1) if op(node) in WEIGHTED else None
+    """The type that the model gives a layer's quantized weights or table, unless it multiplies that type."""
+    weights = operand(node, int(op(node) != "Gather")) if op(node) in WEIGHTED | {"Gather"} else None
     while view := producer(weights, "Transpose", "Reshape"):
         weights = view.inputs[0]
     source = producer(weights, "DequantizeLinear")

@@ -9,7 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.engine.weights import Array
-from tensorkiln.graph.query import attribute, constant, is_float, name, op, operand, producer, required, weight_axis
+from tensorkiln.graph.query import (
+    attribute,
+    constant,
+    is_float,
+    name,
+    op,
+    operand,
+    producer,
+    required,
+    weight_axis,
+)
 
 NORMS = ("LayerNormalization", "RMSNormalization")
 

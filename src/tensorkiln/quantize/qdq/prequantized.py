@@ -50,7 +50,7 @@ def own_precision(model: ir.Model) -> str:
 
     def has_integers(node: ir.Node) -> bool:
         if op(node) not in QDQ:
-            return node.op_type != "MatMulNBits"
+            return node.op_type not in ("MatMulNBits", "GatherBlockQuantized")
         compressed = attribute(node, "block_size") and is_weight(node.outputs[0])
         return levels_type(node) in (*BYTES, *WORDS, DType.INT32) and not compressed
 
