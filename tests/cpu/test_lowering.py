@@ -267,3 +267,12 @@ def test_each_reader_of_a_dequantized_tensor_gets_its_own_layout():
     )
     found = compile_model(ir.from_proto(model))(feeds)
     np.testing.assert_array_equal(found["y"], onnx_runtime_result(model, feeds)["y"])
+
+
+@pytest.mark.parametrize("slopes", [(0.25, -3, 1), (0.25, 1.5, 1), (0.25, 0, 1)])
+def test_prelu_keeps_every_value(slopes):
+    x = np.tile(F([-np.inf, -2, -1e-3, 0, 3, np.inf, np.nan]), (3, 1))
+    proto = model_from("(float[3, 7] x) => (float[3, 7] y) { y = PRelu(x, a) }", a=F(slopes)[:, None])
+    found = compile_model(clean(ir.from_proto(proto)))({"x": x})["y"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, np.where(x < 0, x * F(slopes)[:, None], x))

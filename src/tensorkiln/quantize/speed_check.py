@@ -24,7 +24,8 @@ from tensorkiln.runtime.cuda import CudaExecutor
 from tensorkiln.runtime.inputs import example_feeds
 
 # A gain is believed if it passes both this share of the time and these microseconds.
-_ENGINE_MARGIN, _LAYER_MARGIN = (0.02, 1.0), (0.1, 0.3)
+# Layers are chosen by noisy times, and another engine has to be tuned to try them, so they must gain more.
+_ENGINE_MARGIN, _MIXED_MARGIN, _LAYER_MARGIN = (0.02, 1.0), (0.05, 1.0), (0.1, 0.3)
 _ROUNDS, _RUNS = 3, 15
 
 
@@ -91,9 +92,9 @@ def choose_slower(units: Sequence[Layers], timed: Callable[[Layers], Timing], ha
     )
     best, moved, layers = quantized.total, frozenset[str](), frozenset[str]().union(*units)
     hoped = best - quantized.of(slower) + half.of(slower)
-    if slower != layers and _gains(best, hoped, _ENGINE_MARGIN):
+    if slower != layers and _gains(best, hoped, _MIXED_MARGIN):
         mixed = timed(slower).total
-        best, moved = (mixed, slower) if _gains(best, mixed, _ENGINE_MARGIN) else (best, moved)
+        best, moved = (mixed, slower) if _gains(best, mixed, _MIXED_MARGIN) else (best, moved)
     return layers if _gains(best, half.total, _ENGINE_MARGIN) else moved
 
 

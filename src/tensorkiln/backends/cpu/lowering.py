@@ -13,6 +13,7 @@ from tensorkiln.backends.cpu import (
     encoded_weights,
     gemm,
     integer_operators,
+    prelu,
     saturation,
 )
 from tensorkiln.backends.cpu.builder import CpuBuilder
@@ -106,8 +107,9 @@ def _lower(
         for node in reversed(list(model.graph)):
             remove(node)
     has_weights = bool(b.recipes)
-    encoded = model.opset_imports.get("", 0) >= _FIRST_OPSET and encoded_weights.rewrite(b)
-    if _unshare_dequantizers(model.graph) or rewrites or own or encoded:
+    is_current = model.opset_imports.get("", 0) >= _FIRST_OPSET
+    restated = is_current and any([encoded_weights.rewrite(b), prelu.rewrite(b)])
+    if _unshare_dequantizers(model.graph) or rewrites or own or restated:
         tidy(model)
     recipes = {value.name or "": recipe for value, recipe in b.recipes.items()}
     model = close_branches(model)
