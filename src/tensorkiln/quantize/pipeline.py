@@ -164,7 +164,7 @@ class _Job:
                 extremes = observer.observe(groups, runs).extremes
             # FP16 is held to the scores' own aim.
             head = options.head if precision in QUANTIZED_PRECISIONS else None
-            judge = Judge.choosing(network, self.samples, runner, (), options.task, head)
+            judge = Judge.choosing(self.model, self.samples, runner, (), options.task, head)
         guard, places = self._half_guard(network, model, extremes, judge, half := half_type(precision))
         moved, accuracy = enforce(guard, options.max_drop)
         if accuracy["measured"]:

@@ -6,7 +6,6 @@ import bisect
 import collections
 import contextlib
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeAlias
@@ -26,7 +25,6 @@ from tensorkiln.quantize.accuracy.output_parts import find_parts, guess_task, ju
 from tensorkiln.quantize.calibrate.observer import run_group
 from tensorkiln.quantize.data.samples import Group, Sample, Samples, set_aside
 from tensorkiln.quantize.data.sources import Feeds
-from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.runner import Runner
 from tensorkiln.vision.heads import Head
 from tensorkiln.vision.results import Result
@@ -87,7 +85,7 @@ class Judge:
     @classmethod
     def choosing(
         cls,
-        network: Network,
+        model: ir.Model,
         samples: Samples,
         runner: Runner,
         records: Sequence[bytes],
@@ -97,7 +95,7 @@ class Judge:
         """Judges the held-out samples and, as far as the work of a run allows, some of the others.
 
         Those are the samples that set most `records`, since clipping harms them first, and then enough to
-        tell an error from chance. Where each sample gives a million values, the fewest samples do.
+        tell an error from chance.
         """
         fitted, held_out = set_aside(samples.all)
         holders = [digest for digest, _ in collections.Counter(records).most_common(_RECORD_HOLDERS)]
@@ -106,12 +104,7 @@ class Judge:
         wanted = max(sum(sample.digest in holders for sample in others), _FEWEST_JUDGED - len(held_out))
         count = int(min(wanted, _JUDGING_WORK // runner.work))
         spare = others[count:][: int(min(_MOST_SEARCHED, _SEARCHING_WORK // runner.work))]
-        judged, model = held_out + others[:count], network.model
-        if sum(math.prod(network.shapes.get(key, ())) for key in judged_tensors(model.graph)) >= (
-            _MOST_VALUES * next(samples.groups(judged)).rows
-        ):
-            judged = judged[-_FEWEST_JUDGED:]
-        return cls(model, samples, runner, judged, task, head, spare)
+        return cls(model, samples, runner, held_out + others[:count], task, head, spare)
 
     def measure(self, model: ir.Model, samples: int | None = None) -> Verdict:
         """Judges a portable graph. On just the first `samples`, there are too few detections to judge."""

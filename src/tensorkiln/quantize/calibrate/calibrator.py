@@ -91,7 +91,9 @@ class Calibrator:
         )
         everything.merge(Statistics(extremes=held.extremes, histograms=held.histograms, records=held.records))
         records = [digest for _, digest in everything.records.values()]
-        judge = Judge.choosing(network, samples, self.runner, records, self.options.task, self.options.head)
+        judge = Judge.choosing(
+            network.model, samples, self.runner, records, self.options.task, self.options.head
+        )
         ranges = dict.fromkeys(placement.readers, (0.0, 0.0)) | choose_ranges(everything, method) | given
         report: dict[str, Any] = {"source": "data", "samples": len(samples.all)}
         stale = self._replaces_data(cached, ranges)
