@@ -253,7 +253,8 @@ def test_fp4_is_refused_as_fp4(step):
 
 
 @pytest.mark.parametrize(
-    ("flags", "precision"), [("BF16", "bf16"), ("BF16 FP16", "fp16"), ("FP8 FP16", "fp16"), ("FP8", "fp8")]
+    ("flags", "precision"),
+    [("BF16", "bf16"), ("BF16 FP16", "fp16"), ("FP8 INT4 FP16", "fp16"), ("FP8", "fp8")],
 )
 def test_tensorrts_flags_choose_the_precision(flags, precision):
     session = Session(model=small_model(3))

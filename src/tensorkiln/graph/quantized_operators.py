@@ -148,7 +148,7 @@ def _fields(packed: Array, rows: int, bits: int, count: int) -> Array:
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     numbers = (packed.reshape(rows, -1, 1) >> shifts & (2**bits - 1)).reshape(rows, -1)
     _need(numbers.shape[1] >= count)
-    return numbers[:, :count].astype(DType.UINT8 if bits == 8 else DType.UINT4)
+    return np.asarray(numbers[:, :count], DType.UINT8 if bits == 8 else DType.UINT4)
 
 
 def _matmul_nbits(node: ir.Node, b: Builder) -> ir.Value:

@@ -153,7 +153,7 @@ class Builder(Logged):
                 options["precision"] = calibrated
                 engine = self._build_calibrated(network, config, composition, profiles[0], options)
             else:
-                for flag in sorted(flags & {BuilderFlag.FP8, BuilderFlag.INT4}):
+                for flag in filter(flags.__contains__, (BuilderFlag.FP8, BuilderFlag.INT4)):
                     self._warn(f"BuilderFlag.{flag.name} has no effect: the network has no Q/DQ layers.")
                 engine = tk.build(composition.model, precision=floats, **options)
         marked = {tensor.name for tensor in (*network._inputs, *network._outputs)}
