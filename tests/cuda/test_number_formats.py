@@ -1,6 +1,7 @@
 """BF16 and FP8 on the GPU: each kernel rounds where the precision plan says, and as ONNX says."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import tensorkiln as tk
@@ -100,6 +101,41 @@ def test_bf16_attention_is_one_kernel_and_agrees_with_the_simulation(gpu):
         assert fused.precision == "bf16"
 
 
+@pytest.mark.parametrize("head", [16, 64, pytest.param(80, marks=pytest.mark.heavy)])
+def test_attention_multiplies_queries_and_keys_in_fp8(gpu, head):
+    def attention(b, q, k, v):
+        scores = b("MatMul", in_fp8(b, q, 0.02), in_fp8(b, b("Transpose", k, perm=[0, 1, 3, 2]), 0.03))
+        return b("MatMul", b("Softmax", b("Mul", scores, head**-0.5)), v)
+
+    def stored(b, q, k, v):
+        return attention(
+            b, *(b("Softmax", x) if x is v else b("LayerNormalization", x, ones) for x in (q, k, v))
+        )
+
+    ones, arrays = (
+        np.ones(head, np.float32),
+        [noise(1, 2, 70, head), noise(1, 2, 150, head), noise(2, 150, head)[None]],
+    )
+    model = model_of(stored, *arrays)
+    with checking_every_step(), running(model, "fp8") as call:
+        assert_same(call(*arrays), on_onnx_runtime(simulate(model, "fp8"), *arrays), 2e-3)
+        assert "attention" in tasks(call.plan)[-1].launches[0].tactic
+        assert [layer.precision for layer in call.plan.layers if layer.op == "MatMul"] == ["fp8", "fp16"]
+
+
+@pytest.mark.parametrize(("max_drop", "scores"), [(0.5, "fp8"), (None, "fp16")])
+def test_the_guard_decides_on_fp8_scores(interpreter, max_drop, scores):
+    data = [noise(2, 21, 64) * (1 + n / 50) for n in range(12)]
+    source, options = (
+        ir.to_proto(model_of(encoder, data[0])),
+        {"device": "cuda", "tune": False, "check": False},
+    )
+    with tk.build(source, precision="fp8", calibration=data, max_drop=max_drop, **options) as engine:
+        products = [layer for layer in engine.report["layers"] if layer["macs"] == 2 * 2 * 21 * 21 * 32]
+        assert [layer["precision"] for layer in products] == [scores, "fp16"]
+        assert sum("attention" in task.launches[0].tactic for task in tasks(engine.data.cuda[0])) == 1
+
+
 def test_every_step_of_an_fp8_layer_agrees_with_the_reference(gpu):
     with checking_every_step() as checked:
         plan_for(fp8_layer(CASES["3x3"])[0], "fp8")
@@ -108,8 +144,6 @@ def test_every_step_of_an_fp8_layer_agrees_with_the_reference(gpu):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_a_calibrated_engine_computes_what_the_guard_measured(gpu, precision, tmp_path):
-    import onnx_ir as ir
-
     data = [noise(2, 21, 64) * (1 + n / 50) for n in range(12)]
     source = ir.to_proto(model_of(encoder, data[0]))
     with tk.build(

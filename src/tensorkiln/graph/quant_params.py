@@ -14,6 +14,7 @@ from tensorkiln.graph.query import QDQ, attribute, constant, op, operand, requir
 BYTES = (DType.INT8, DType.UINT8)
 WORDS = (DType.INT16, DType.UINT16)
 EIGHT_BITS = (*BYTES, DType.FLOAT8)
+FP8_HEADROOM = 2  # over a measured range, for values that calibration did not see. It costs no digits
 _EMPTY_RANGE = 1e-20
 
 

@@ -37,6 +37,7 @@ from tensorkiln.quantize.data.sources import Feeds
 from tensorkiln.quantize.fp16 import Rounding, roundings, use_half
 from tensorkiln.quantize.network import UNREACHED, Network, pin_layers, survey
 from tensorkiln.quantize.optimize.bias_correction import correct_biases
+from tensorkiln.quantize.qdq.attention import score_products, with_fp8_scores
 from tensorkiln.quantize.qdq.emit import emit
 from tensorkiln.quantize.qdq.prequantized import is_quantized, own_precision, protect_dynamic_scales, restate
 from tensorkiln.quantize.runner import Runner
@@ -46,6 +47,7 @@ from tensorkiln.vision.preprocess import Preprocess
 
 _FEW_SAMPLES = 10
 _HALF_SHARE = 0.5  # of an aim: what the FP16 tensors of an INT8 engine may take
+_FP16_SCORES = "FP8 queries and keys need data, and ample room in the accuracy budget"
 _MOVED = "the accuracy guard moved it to float"
 _SLOWER = "this GPU runs it faster in FP16"
 
@@ -207,11 +209,13 @@ class _Job:
         calibration, judge = calibrator.from_data(samples) if samples.all else (calibrator.from_table(), None)
         layers = frozenset(network.candidates).difference(calibration.unranged)
 
+        scores = [name(node) for node in score_products(self.model.graph) if precision == "fp8"]
+
         def make(integers: Layers) -> ir.Model:
             reasons = dict.fromkeys(sorted(layers - integers), _MOVED) | dict.fromkeys(
                 slower - integers, _SLOWER
             )
-            reasons |= network.stays_float | calibration.unranged
+            reasons |= network.stays_float | calibration.unranged | dict.fromkeys(scores, _FP16_SCORES)
             return use_half(emit(network, calibration.plan, integers, reasons), calibration.extremes, undone)
 
         def tune(moved: Layers) -> Future[Tuned]:
@@ -250,7 +254,8 @@ class _Job:
                 guard.verdicts.clear()
                 guard.scores.clear()
                 tuned.clear()
-        moved, accuracy = enforce(guard, options.max_drop, for_speed)
+        fp8_scores = functools.partial(with_fp8_scores, extremes=calibration.extremes)
+        moved, accuracy = enforce(guard, options.max_drop, for_speed, fp8_scores if scores else None)
         accuracy["moved_to_float"] = [key for key in network.layers if key in moved and key not in slower]
         accuracy["moved_for_speed"] = [key for key in network.layers if key in moved and key in slower]
         accuracy["kept_in_fp32"] = _nodes_of(undone)

@@ -34,18 +34,21 @@ def allowed_drop(guard: Guard, max_drop: float | None) -> float:
 
 
 def enforce(
-    guard: Guard, max_drop: float | None, for_speed: Callable[[Layers], Layers] = frozenset
+    guard: Guard,
+    max_drop: float | None,
+    for_speed: Callable[[Layers], Layers] = frozenset,
+    faster_form: Callable[[ir.Model], ir.Model | None] | None = None,
 ) -> tuple[Layers, dict[str, Any]]:
     """The layers to move up, and the report. The user's budget must be met with some in low precision.
 
-    `for_speed` may add to the layers that accuracy moves. That stands if the budget is still met.
+    `for_speed` may add to the layers that accuracy moves. That stands if the budget is still met, and so does
+    the `faster_form` of the engine that results.
     """
     report: dict[str, Any] = {"measured": bool(guard.judge or guard.metric)}
     moved: Layers = frozenset()
     if guard.metric is not None:
         baseline, allowed = guard.baseline, allowed_drop(guard, max_drop)
         moved = _by_metric(guard, baseline, allowed, for_speed)
-        report["metric"] = {"fp32": baseline, "engine": guard.score(moved), "max_drop": allowed}
     elif guard.judge is not None:
         guard.refine(faster := for_speed(moved := _by_judge(guard)))
         moved = faster if guard.verdict(faster).within_limits else moved
@@ -53,6 +56,15 @@ def enforce(
         raise OptionError("max_drop needs something to measure.", hint="Give calibration data, or a metric.")
     else:
         moved = for_speed(moved)
+    if (
+        faster_form
+        and report["measured"]
+        and moved != guard.layers
+        and (model := faster_form(guard.model(moved)))
+    ):
+        guard.adopt(moved, model, baseline - allowed if guard.metric else None)
+    if guard.metric is not None:
+        report["metric"] = {"fp32": baseline, "engine": guard.score(moved), "max_drop": allowed}
     if guard.judge is not None:
         verdict = guard.verdict(moved)
         snr = min((finding.snr_db for finding in verdict.findings), default=0.0)

@@ -105,6 +105,22 @@ class Guard:
             self.scores[moved] = score
         self._polished[moved], self.verdicts[moved] = model, verdict
 
+    def adopt(self, moved: Layers, model: ir.Model, least_score: float | None) -> None:
+        """Takes a faster `model` in place of that engine, if the budget has room for it.
+
+        With a metric it must reach `least_score`. Otherwise it must meet the user's max_drop, or else be well
+        inside our aims.
+        """
+        verdict = self._measure(model) if self.judge else None
+        if self.metric is not None and least_score is not None:
+            if (score := self.metric(simulate(model, self.precision))) < least_score:
+                return
+            self.scores[moved] = score
+        elif verdict is None or not (verdict.is_ample if self.max_drop is None else verdict.within_limits):
+            return
+        self._polished[moved] = model
+        self.verdicts.update({moved: verdict} if verdict else {})
+
     def meet(self, good: Callable[[Layers], bool]) -> Layers:
         """The layers to move for `good` to hold. All of them, if nothing less will do."""
         self.refine(frozenset())

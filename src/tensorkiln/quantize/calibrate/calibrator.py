@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln.engine.errors import CalibrationError
 from tensorkiln.engine.progress import Progress, warn
 from tensorkiln.graph.branches import behind_gates
+from tensorkiln.graph.quant_params import FP8_HEADROOM
 from tensorkiln.graph.query import name
 from tensorkiln.options import BuildOptions, Range
 from tensorkiln.quantize.accuracy.judge import Judge
@@ -37,7 +38,6 @@ from tensorkiln.quantize.runner import Runner
 T = TypeVar("T")
 
 _MOST_FOR_MOMENTS = 256  # samples. The patches are a fixed number, so more would each give only a few
-_FP8_HEADROOM = 2  # for values that calibration did not see. It costs no digits
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Calibrator:
         elif method != "auto" or stale:
             plan = self._plan(Storage(ranges | cache.complete(graph, ranges)), inputs)
         elif not equalizes:
-            roomy = {key: (_FP8_HEADROOM * low, _FP8_HEADROOM * high) for key, (low, high) in ranges.items()}
+            roomy = {key: (FP8_HEADROOM * low, FP8_HEADROOM * high) for key, (low, high) in ranges.items()}
             plan = self._plan(Storage(roomy | given), inputs)
         else:
             equalizer = Equalizer(network, placement, families, inputs)

@@ -73,24 +73,27 @@ def write(step: Attention, tactic: Tactic, target: Target) -> Candidate:
     fixed, zero, depth = delinearize(batch, number), literal(0, dtype), step.qk.depth
     rows = side(source, "m", (row,), row_tile, tactic.rows, 0)
     columns = side(source, "n", (column,), expr(0), _width(column.extent), 1)
+    qk_zero, depth_width = (
+        literal(0, step.qk.left.dtype),
+        max(_width(extent_of(depth)), 32 // step.qk.left.dtype.itemsize),
+    )
     across, down = (
-        side(source, name, depth, expr(0), _width(extent_of(depth)), way)
-        for name, way in (("da", 1), ("db", 0))
+        side(source, name, depth, expr(0), depth_width, way) for name, way in (("da", 1), ("db", 0))
     )
     option = 'input_precision="tf32x3"' if dtype == DType.FLOAT32 else ""
     output = Tile(source, rows, columns, fixed)
 
-    query = Tile(source, rows, across, fixed).whole(step.qk.left, zero)
+    query = Tile(source, rows, across, fixed).whole(step.qk.left, qk_zero)
     source.line(f'top = tl.full(({tactic.rows}, 1), float("-inf"), tl.float32)')
     source.line(f"total = tl.full(({tactic.rows}, 1), 0, tl.float32)")
     source.line(f"acc = tl.full({output.shape}, 0, tl.float32)")
     with source.loop(ceil_div(step.key.extent, tactic.keys)) as turn:
         keys_across = loop_side(source, "ka", (step.key,), turn, tactic.keys, 1)
         keys_down = loop_side(source, "kb", (step.key,), turn, tactic.keys, 0)
-        keys = Tile(source, down, keys_across, fixed).whole(step.qk.right, zero)
+        keys = Tile(source, down, keys_across, fixed).whole(step.qk.right, qk_zero)
         values = Tile(source, keys_down, columns, fixed).whole(step.value, zero)
         scores = Tile(source, rows, keys_across, fixed)
-        qk = source.assign(f"tl.dot({{}}, {{}}, {option})", query, keys)
+        qk = source.assign(f"tl.dot({{}}, {{}}, {option * (step.qk.left.dtype == dtype)})", query, keys)
         scores.provide(QK, Code(qk.text, qk.varies - {across.name, down.name}))
         score = scores.whole(step.score, neutral("max", DType.FLOAT32))
         for line in (

@@ -103,7 +103,9 @@ def _query_key_gemm(node: Node, score: Scalar, row: Var, key: Var) -> tuple[Gemm
     """The GEMM of queries and keys, its dot product at (`row`, `key`), and `score` in those terms."""
     for link in loads(score):
         dot = node.builder.writer_of(link.stored)
-        if not isinstance(dot, Gemm) or dot.main.left.dtype != node.float_type or len(dot.main.depth) != 1:
+        if not isinstance(dot, Gemm) or len(dot.main.depth) != 1:
+            continue
+        if dot.main.left.dtype not in (node.float_type, DType.FLOAT8):
             continue
         plain = dot.stores[0].index == exprs(dot.axes) and dot.stores[0].value is result(DType.FLOAT32)
         if not plain or highest(dot.main.depth[0].extent) > _WIDEST[node.float_type]:
