@@ -13,7 +13,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment, Kernel, Pointer, Task
+from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment, Kernel, Pointer, Task, TensorMap
 from tensorkiln.engine.dtypes import NIBBLES, PRECISIONS, STORED_DTYPES
 from tensorkiln.engine.encoding import CODINGS
 from tensorkiln.engine.schema import NOT_TENSORS, EngineData, TensorSpec
@@ -255,6 +255,10 @@ def _check_task(task: Task, index: int, kernels: int, buffers: int) -> None:
             _require(
                 0 <= pointer.buffer < buffers, f"task {index} points to buffer {pointer.buffer} of {buffers}"
             )
+        for tiles in _parts_of(launch.args, TensorMap):
+            in_rank = 1 < len(tiles.box) == len(tiles.sizes) == len(tiles.strides) + 1 <= 5
+            fits = in_rank and tiles.box[0] in (32, 64, 128) and all(0 < side <= 256 for side in tiles.box)
+            _require(fits, f"task {index} has a malformed tensor map")
 
 
 def _sizes_in(value: Any) -> Iterator[Size]:

@@ -72,6 +72,19 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class TensorMap(Pointer):
+    """A buffer as an array of bytes, for Hopper's TMA to read in tiles of the shape `box`.
+
+    The contiguous axis is first, and `strides` are those of the others. A tile is swizzled by its rows' width.
+    """
+
+    tag: ClassVar[str] = "TensorMap"
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Integer:
     """A 32-bit argument."""
 
@@ -102,7 +115,7 @@ class Persistence:
 class Launch:
     kernel: int
     blocks: Size
-    args: tuple[Pointer | Integer | Null, ...]
+    args: tuple[Pointer | TensorMap | Integer | Null, ...]
     tactic: str = ""
     when: Size = 1
     persistence: Persistence | None = None

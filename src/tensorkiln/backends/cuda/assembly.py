@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from tensorkiln.backends.cuda.autotune.selection import Choice
+from tensorkiln.backends.cuda.codegen.kernel import Tiles
 from tensorkiln.backends.cuda.ir.counts import capacity, is_counted
 from tensorkiln.backends.cuda.ir.index import Atom, Call, Dim, Expr, never_negative, product, total
 from tensorkiln.backends.cuda.ir.steps import Program, Step
@@ -24,6 +25,7 @@ from tensorkiln.engine.cuda_plan import (
     Port,
     Scratch,
     Task,
+    TensorMap,
 )
 from tensorkiln.engine.dtypes import ENCODED, HALVES, DType
 from tensorkiln.engine.errors import BuildError
@@ -97,10 +99,7 @@ class Assembler:
     def _task(self, step: Step, after: tuple[int, ...], numbers: Mapping[Stored, int]) -> Task:
         launches = []
         for choice in self._choices[step]:
-            args = [
-                Pointer(numbers[arg]) if isinstance(arg, Stored) else Integer(self._size(arg))
-                for arg in choice.candidate.arguments
-            ]
+            args = [self._argument(arg, numbers) for arg in choice.candidate.arguments]
             launches.append(
                 Launch(
                     self.kernels.setdefault(choice.kernel, len(self.kernels)),
@@ -121,6 +120,12 @@ class Assembler:
             self._size(traffic),
             precision_of(step).label,
         )
+
+    def _argument(self, arg: Stored | Tiles | Expr, numbers: Mapping[Stored, int]) -> Pointer | Integer:
+        if isinstance(arg, Tiles):
+            sizes, strides = (tuple(map(self._size, each)) for each in (arg.sizes, arg.strides))
+            return TensorMap(numbers[arg.stored], sizes, strides, arg.box)
+        return Pointer(numbers[arg]) if isinstance(arg, Stored) else Integer(self._size(arg))
 
     def _size(self, size: Expr) -> Size:
         terms = [

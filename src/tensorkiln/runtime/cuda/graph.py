@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.runtime.cuda.device import Device, Resource
 from tensorkiln.runtime.cuda.driver import RefusedError, call_as_of_cuda_12, check, cu
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, Event, time_repeats
+from tensorkiln.runtime.cuda.tensor_map import EncodedMap, MapShape
 
 if TYPE_CHECKING:
     from typing import Self
@@ -37,12 +38,16 @@ class Function(Resource):
 
 @dataclass(frozen=True)
 class Node:
-    """One launch. Each argument is an address or an integer; `after` holds indices of earlier nodes."""
+    """One launch. Each argument is an address or an integer; `after` holds indices of earlier nodes.
+
+    An address whose position is in `maps` is passed as a tensor map of that shape.
+    """
 
     function: Function
     blocks: int
     args: Sequence[int]
     after: Sequence[int] = ()
+    maps: Mapping[int, MapShape] = field(default_factory=dict)
 
 
 class _Call:
@@ -57,12 +62,21 @@ class _Call:
         self.values = (ctypes.c_int64 * count)(*node.args)
         first = ctypes.addressof(self.values)
         self._table = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
+        self._maps = {position: EncodedMap(shape) for position, shape in node.maps.items()}
+        for position, encoded in self._maps.items():
+            encoded.point_at(node.args[position])
+            self._table[position] = encoded.address
         self.params = params = cu.CUDA_KERNEL_NODE_PARAMS()
         params.func = node.function.entry
         params.gridDimX, params.gridDimY, params.gridDimZ = node.blocks, 1, 1
         params.blockDimX, params.blockDimY, params.blockDimZ = kernel.threads, 1, 1
         params.sharedMemBytes = kernel.shared_bytes
         params.kernelParams = ctypes.addressof(self._table)
+
+    def set(self, position: int, value: int) -> None:
+        self.values[position] = value
+        if position in self._maps:
+            self._maps[position].point_at(value)
 
     def launch(self, stream: int) -> None:
         function, table = self.node.function, ctypes.addressof(self._table)
@@ -89,7 +103,8 @@ class Graph:
         self, device: Device, nodes: Sequence[Node], *, early_start: bool = True, marks: Sequence[Event] = ()
     ) -> None:
         self.device = device
-        self._calls = {index: _Call(node) for index, node in enumerate(nodes) if node.blocks}
+        with device:
+            self._calls = {index: _Call(node) for index, node in enumerate(nodes) if node.blocks}
         self._handles: dict[int, Any] = {}
         self._stack = contextlib.ExitStack()
         early_start = early_start and device.driver_version >= _EDGE_DATA
@@ -150,7 +165,7 @@ class Graph:
     def update(self, changes: Sequence[tuple[int, int, int]]) -> None:
         """Sets (node, position, value) for later launches only. Needs the device's context to be current."""
         for index, position, value in changes:
-            self._calls[index].values[position] = value
+            self._calls[index].set(position, value)
         for index in {change[0] for change in changes}:
             params = self._calls[index].params
             check(cu.cuGraphExecKernelNodeSetParams, self._executable.handle, self._handles[index], params)

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.engine.cuda_plan import GpuSegment, Integer, Launch, Pointer, lay_out_arena
+from tensorkiln.engine.cuda_plan import GpuSegment, Integer, Launch, Pointer, TensorMap, lay_out_arena
 from tensorkiln.engine.errors import InputError, OutOfMemoryError
 from tensorkiln.engine.memory import format_bytes
 from tensorkiln.engine.sizes import evaluate
 from tensorkiln.runtime.cuda.graph import Function, Node
+from tensorkiln.runtime.cuda.tensor_map import MapShape
 
 _INT32 = range(-(2**31), 2**31)
 
@@ -123,7 +124,8 @@ class Layout:
             blocks = self._int32(max(evaluate(launch.blocks, self.dims), 0), task.layers)
             if launch.persistence is not None:
                 blocks = launch.persistence.blocks(blocks, functions[launch.kernel].device.multiprocessors)
-            nodes.append(Node(functions[launch.kernel], blocks, args, task.after))
+            maps = {at: MapShape.of(a, self.dims) for at, a in enumerate(launch.args) if isinstance(a, TensorMap)}
+            nodes.append(Node(functions[launch.kernel], blocks, args, task.after, maps))
         return nodes
 
     def port_uses(self) -> list[list[tuple[int, int]]]:

@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda import Buffer, Device, Function, Graph, Node, find_device
+from tensorkiln.runtime.cuda.tensor_map import MapShape
 
 _GAP_BYTES = 1 << 18  # copying this much takes about as long as starting another copy
 _UPLOAD_ELEMENTS = 1 << 20
@@ -35,6 +36,7 @@ class Trial:
     kernel: Kernel
     blocks: int
     args: tuple[int | tuple[int], ...]
+    maps: dict[int, MapShape] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def answer(index: int, operands: list[Operand] | None, trial: Trial) -> Outcome:
             _fill(operand, buffer)
     args = [_buffers[arg][1].address if isinstance(arg, int) else arg[0] for arg in trial.args]
     with Function(device, trial.kernel) as function:
-        node = Node(function, trial.blocks, args)
+        node = Node(function, trial.blocks, args, maps=trial.maps)
         with Graph(device, [node]) as once:
             once.run()
         samples = {

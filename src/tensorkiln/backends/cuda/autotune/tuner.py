@@ -13,9 +13,10 @@ from pathlib import Path
 from tensorkiln.backends.cuda.autotune import timing_process
 from tensorkiln.backends.cuda.autotune.timing_process import Trial
 from tensorkiln.backends.cuda.autotune.workload import Workload, workload_for
-from tensorkiln.backends.cuda.codegen.kernel import Candidate
+from tensorkiln.backends.cuda.codegen.kernel import Candidate, Tiles
 from tensorkiln.backends.cuda.compile import cache
 from tensorkiln.backends.cuda.compile.compiler import toolchain
+from tensorkiln.backends.cuda.ir.index import Expr
 from tensorkiln.backends.cuda.ir.steps import Step
 from tensorkiln.backends.cuda.ir.storage import Stored
 from tensorkiln.engine.cuda_plan import Kernel
@@ -23,6 +24,7 @@ from tensorkiln.engine.errors import DeviceError, OutOfMemoryError
 from tensorkiln.engine.progress import KilnWarning
 from tensorkiln.engine.worker import Worker, WorkerError
 from tensorkiln.runtime.cuda import find_device
+from tensorkiln.runtime.cuda.tensor_map import MapShape
 
 _SECONDS = 60
 # A persistent kernel takes this many microseconds longer after another kernel than in a chain of its own.
@@ -43,7 +45,7 @@ class Autotuner:
         self._worker.close()
 
     def key(self, first: Candidate, dims: Mapping[str, int]) -> str:
-        tensors = [each for each in first.arguments if isinstance(each, Stored)]
+        tensors = [each for each in map(_unmapped, first.arguments) if isinstance(each, Stored)]
         sizes = [[size.evaluate(dims) for size in stored.room] for stored in tensors]
         return cache.key_of(self.gpu_name, toolchain(), _generator(), first.kernel, sizes)
 
@@ -103,12 +105,21 @@ class Autotuner:
     def _trial(self, candidate: Candidate, kernel: Kernel, workload: Workload) -> Trial:
         buffers, dims = list(workload.operands), workload.dims
         args = [
-            buffers.index(a) if isinstance(a, Stored) else (a.evaluate(dims),) for a in candidate.arguments
+            buffers.index(a) if isinstance(a, Stored) else (a.evaluate(dims),) for a in map(_unmapped, candidate.arguments)
         ]
+        maps = {
+            at: MapShape(tuple(s.evaluate(dims) for s in a.sizes), tuple(s.evaluate(dims) for s in a.strides), a.box)
+            for at, a in enumerate(candidate.arguments)
+            if isinstance(a, Tiles)
+        }
         blocks = candidate.blocks.evaluate(dims)
         if candidate.persistence is not None:
             blocks = candidate.persistence.blocks(blocks, self.processors)
-        return Trial(kernel, blocks, (*args, *[(0,)] * candidate.kernel.nulls))
+        return Trial(kernel, blocks, (*args, *[(0,)] * candidate.kernel.nulls), maps)
+
+
+def _unmapped(argument: Stored | Tiles | Expr) -> Stored | Expr:
+    return argument.stored if isinstance(argument, Tiles) else argument
 
 
 @functools.cache

@@ -35,11 +35,21 @@ class KernelText:
 
 
 @dataclass(frozen=True)
+class Tiles:
+    """A tensor as TMA reads it. The other fields are those of a plan's `TensorMap`."""
+
+    stored: Stored
+    sizes: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One way to run a step."""
 
     kernel: KernelText
-    arguments: tuple[Stored | Expr, ...]
+    arguments: tuple[Stored | Tiles | Expr, ...]
     blocks: Expr
     tactic: str
     persistence: Persistence | None = None
@@ -49,10 +59,10 @@ class Parameters:
     """A kernel's pointers and then its int32 values, each in the order in which its text first needs them."""
 
     def __init__(self) -> None:
-        self._pointers: dict[Stored, str] = {}
+        self._pointers: dict[Stored | Tiles, str] = {}
         self._integers: dict[object, tuple[str, Expr]] = {}
 
-    def pointer(self, stored: Stored) -> str:
+    def pointer(self, stored: Stored | Tiles) -> str:
         return self._pointers.setdefault(stored, f"p{len(self._pointers)}")
 
     def integer(self, value: Expr, key: object = None) -> str:
@@ -62,7 +72,7 @@ class Parameters:
         return self.integer(expr(int(np.float32(number).view(np.int32))))
 
     @property
-    def by_name(self) -> dict[str, Stored | Expr]:
+    def by_name(self) -> dict[str, Stored | Tiles | Expr]:
         return {**{name: stored for stored, name in self._pointers.items()}, **dict(self._integers.values())}
 
 

@@ -19,7 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from tensorkiln.backends.cuda.codegen.kernel import KernelText
 from tensorkiln.backends.cuda.compile import cache, nvrtc
 from tensorkiln.backends.cuda.compile.disk_space import require_disk_space
-from tensorkiln.backends.cuda.kernels import gemm
+from tensorkiln.backends.cuda.kernels.native import headers
 from tensorkiln.backends.cuda.targets import triton_versions
 from tensorkiln.engine.cores import usable_cores
 from tensorkiln.engine.cuda_plan import Kernel
@@ -45,7 +45,7 @@ def toolchain() -> str:
     ]
     assemblers = [os.environ.get(name) for name in _OTHER_PTXAS]
     compilers = [library.version for library in nvrtc.installed()]
-    return cache.key_of(helpers, triton_versions(), assemblers, gemm.headers(), compilers)
+    return cache.key_of(helpers, triton_versions(), assemblers, headers(), compilers)
 
 
 def cuda_version_of(kernel: Kernel) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.backends.cuda.codegen.kernel import KernelText
 from tensorkiln.backends.cuda.compile import nvrtc
-from tensorkiln.backends.cuda.kernels.gemm import headers
+from tensorkiln.backends.cuda.kernels.native import headers
 from tensorkiln.engine.cuda_plan import Kernel
 
 

@@ -209,6 +209,18 @@ class Attention(Step):
     value: Scalar
     empty_is_zero: bool
 
+    @property
+    def batch(self) -> tuple[Var, ...]:
+        return self.axes[:-2]
+
+    @property
+    def rows(self) -> tuple[Var, ...]:
+        return self.axes[-2:-1]
+
+    @property
+    def columns(self) -> tuple[Var, ...]:
+        return self.axes[-1:]
+
     def operands(self) -> tuple[Scalar, ...]:
         return (self.qk.left, self.qk.right, self.score, self.value)
 

@@ -8,11 +8,12 @@ from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.counts import is_counted
 from tensorkiln.backends.cuda.ir.index import Expr
 from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Map, Reduce, Routine, Step
-from tensorkiln.backends.cuda.kernels import elementwise, flash_attention, reduction, routines
+from tensorkiln.backends.cuda.kernels import elementwise, reduction, routines
+from tensorkiln.backends.cuda.kernels.attention import dispatch as attention
 from tensorkiln.backends.cuda.kernels.gemm import dispatch as gemm
 from tensorkiln.backends.cuda.targets import Target
 
-_FAMILIES = {Attention: flash_attention, Gemm: gemm, Map: elementwise, Reduce: reduction, Routine: routines}
+_FAMILIES = {Attention: attention, Gemm: gemm, Map: elementwise, Reduce: reduction, Routine: routines}
 _NOT_WORTH_TIMING = 2**19  # up to here, a step of data-dependent size costs about one launch
 
 

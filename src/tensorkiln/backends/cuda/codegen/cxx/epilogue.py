@@ -9,7 +9,7 @@ from tensorkiln.backends.cuda.codegen.cxx.operands import Rows, batch_places
 from tensorkiln.backends.cuda.codegen.cxx.vectors import Access, as_vector
 from tensorkiln.backends.cuda.ir.index import Expr, Index, Var, delinearize, expr, extent_of
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, loads, unproved
-from tensorkiln.backends.cuda.ir.steps import Gemm, Store
+from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Store
 from tensorkiln.backends.cuda.ir.storage import inside, lanes, round_up
 from tensorkiln.engine.dtypes import HALVES, DType
 
@@ -27,7 +27,7 @@ class _Held:
 class Epilogue:
     """A run has `width` columns. A vector that is the same in every row is read once for them all."""
 
-    def __init__(self, step: Gemm, rows: Rows, width: int) -> None:
+    def __init__(self, step: Gemm | Attention, rows: Rows, width: int) -> None:
         self._step, self._rows, self.width = step, rows, width
         self._count = extent_of(step.columns).usual
         filled = (lanes(stored.dtype) for stored in step.writes() if stored.dtype.is_float)  # with zeros
@@ -46,7 +46,7 @@ class Epilogue:
                 self._held[load] = _Held(f"h{len(self._held)}", access, not varies.isdisjoint(rows.names))
 
     @classmethod
-    def widest(cls, step: Gemm, rows: Rows, tile_n: int) -> Epilogue:
+    def widest(cls, step: Gemm | Attention, rows: Rows, tile_n: int) -> Epilogue:
         """The epilogue with the widest vector stores. With no vector store, runs have four columns."""
         width = min(max(lanes(stored.dtype) for stored in step.writes()), tile_n // 4)
         for size in (16, 8, 4, 2):

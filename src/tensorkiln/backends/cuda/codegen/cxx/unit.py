@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.codegen.cxx.expressions import Arguments
-from tensorkiln.backends.cuda.codegen.kernel import Candidate, KernelText
+from tensorkiln.backends.cuda.codegen.kernel import Candidate, KernelText, Tiles
 from tensorkiln.backends.cuda.ir.counts import capacity
 from tensorkiln.backends.cuda.ir.index import Expr
 from tensorkiln.backends.cuda.ir.storage import Stored
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
+
+_MAP = "const __grid_constant__ TensorMap"
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,17 @@ class Unit:
 
     def candidate(self, arguments: Arguments, blocks: Expr, tactic: str, target: Target) -> Candidate:
         name, parameters = f"{self.header}_{self.dtype}", arguments.by_name
-        signature = tuple(f"{a.dtype}*" if isinstance(a, Stored) else "int" for a in parameters.values())
+        signature = tuple(map(_type_of, parameters.values()))
         declarations = [f"{kind} {each}" for kind, each in zip(signature, parameters, strict=True)]
-        values = [*parameters, *(f"*{pointer}" for pointer in arguments.counts)]
+        values = ["&" * isinstance(value, Tiles) + each for each, value in parameters.items()]
+        values += (f"*{pointer}" for pointer in arguments.counts)
         lines = [
             f'#include "{self.header}.cuh"',
             "struct Problem {",
             f"  typedef {'int' if self.dtype == 'int8' else 'float'} Sum;",
             f"  typedef {self.dtype} Operand;",
             *(f"  static constexpr int {key} = {int(value)};" for key, value in self.constants.items()),
-            *(f"  {declaration};" for declaration in declarations),
+            *(f"  {declaration.replace(_MAP, 'const TensorMap*')};" for declaration in declarations),
             *(f"  int {count};" for count in arguments.counts.values()),
             *self.members,
             "};",
@@ -62,3 +65,7 @@ class Unit:
             target.cuda_version,
         )
         return Candidate(text, tuple(parameters.values()), capacity(blocks), tactic)
+
+
+def _type_of(argument: Stored | Tiles | Expr) -> str:
+    return f"{argument.dtype}*" if isinstance(argument, Stored) else _MAP if isinstance(argument, Tiles) else "int"

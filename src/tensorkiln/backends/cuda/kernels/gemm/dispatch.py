@@ -9,20 +9,19 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import TypeAlias
 
-from tensorkiln.backends.cuda.codegen.cxx.expressions import InexpressibleError
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
-from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.ir.index import extent_of
 from tensorkiln.backends.cuda.ir.steps import Gemm
-from tensorkiln.backends.cuda.kernels.gemm import mma_sync, sm90_persistent, sm90_split_k, triton_gemm
+from tensorkiln.backends.cuda.kernels.gemm import mma_sync, sm90_persistent, sm90_split_k, sm90_tma, triton_gemm
 from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
+from tensorkiln.backends.cuda.kernels.native import native_tactics
 from tensorkiln.backends.cuda.kernels.ranking import interleaved
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
-Tactic: TypeAlias = triton_gemm.Tactic | sm90_split_k.Tactic | sm90_persistent.Tactic | mma_sync.Tactic
+Tactic: TypeAlias = triton_gemm.Tactic | sm90_split_k.Tactic | sm90_persistent.Tactic | sm90_tma.Tactic | mma_sync.Tactic
 _NATIVE = {"hopper": sm90_persistent, "ampere": mma_sync, "turing": mma_sync}
-_WRITERS = {module.Tactic: module for module in (triton_gemm, sm90_split_k, sm90_persistent, mma_sync)}
+_WRITERS = {module.Tactic: module for module in (triton_gemm, sm90_split_k, sm90_persistent, sm90_tma, mma_sync)}
 
 
 def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
@@ -33,26 +32,21 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
     others = triton_gemm.tactics(step, target, dims)
     if target.native == "ampere":
         return interleaved(own[::3], own[1::3], own[2::3], others)
+    tma = _native(sm90_tma, step, target, dims) if own else []
     split_k = sm90_split_k.tactics(step, target, dims) if own else []
     # On a small layer, the persistent kernel's one producer warpgroup starts too slowly, unless with a halo.
     small = step.size.evaluate(dims) < 4096 * target.processors
     if small and not split_k and not (own and isinstance(own[0], sm90_persistent.Tactic) and own[0].halo):
         return interleaved(others, own)
+    if tma and not small:
+        return interleaved(tma[::2], tma[1::2], own, others)
     kinds: list[Sequence[Tactic]] = [split_k[::3], own[::2], split_k[1::3], own[1::2], split_k[2::3], others]
     return interleaved(*kinds) if small else interleaved(kinds[1], kinds[0], *kinds[2:])
 
 
 def _native(family: ModuleType, step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     fixed = all(extent_of(axes).number for axes in (step.columns, step.loop()))
-    if not fixed or step.main.left.dtype == DType.FLOAT32 or not nvrtc.serves(target):
-        return []
-    found: list[Tactic] = family.tactics(step, target, dims)
-    try:
-        for tactic in found[:1]:
-            write(step, tactic, target)
-    except InexpressibleError:
-        return []
-    return found
+    return native_tactics(family, step, target, dims) if fixed and step.main.left.dtype != DType.FLOAT32 else []
 
 
 @memoized_by_step

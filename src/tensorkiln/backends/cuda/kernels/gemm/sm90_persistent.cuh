@@ -4,15 +4,6 @@
 #pragma once
 #include "wgmma.cuh"
 
-template <int SLOTS> struct Ring {
-  uint32 barriers, slot = 0, parity = 0;
-  INLINE uint32 full() const { return barriers + slot * 16; }
-  INLINE uint32 empty() const { return full() + 8; }
-  INLINE void advance() {
-    if (++slot == SLOTS) slot = 0, parity ^= 1;
-  }
-};
-
 template <class S> struct Block {
   static constexpr int RUNS = S::N / (4 * S::V);
   static constexpr bool JOINT = S::TAPS == 1 && !S::RESIDENT;  // both operands share the left ring's barriers
@@ -97,11 +88,11 @@ template <class S> struct Block {
         if constexpr (!JOINT && !S::RESIDENT) wait(rights.full(), rights.parity);
         int slot = S::RESIDENT ? chunk * S::TAPS + tap : JOINT ? lefts.slot : rights.slot;
         uint32 right = (right_memory + slot * S::RIGHT_BYTES) / 16;
-        if (tap == 0 || !S::RESIDENT) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        if (tap == 0 || !S::RESIDENT) begin_mmas();
         multiply_tap<S>(sums, left, right, tap, later);
         if (tap == S::TAPS - 1 || !S::RESIDENT) {
-          asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-          asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+          commit_mmas();
+          wait_for_mmas<1>();
           if (later && (tap == 0 || S::RESIDENT)) release(last_left);
         }
         if constexpr (!JOINT && !S::RESIDENT) {

@@ -1,4 +1,4 @@
-// What the two main loops for sm_90a share: mbarriers, and warpgroup MMAs (`wgmma`).
+// What the main loops for sm_90a share: mbarriers, and warpgroup MMAs (`wgmma`).
 //
 // With a halo, the left operand is a run of pixels with their neighbours, and each tap of the window reads it
 // from another first row. That works because the hardware swizzles addresses, not offsets in a tile.
@@ -24,6 +24,16 @@ INLINE void publish(uint32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
+template <int SLOTS> struct Ring {
+  uint32 barriers, slot = 0, parity = 0;
+  INLINE uint32 full() const { return barriers + slot * 16; }
+  INLINE uint32 empty() const { return full() + 8; }
+  INLINE void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+  INLINE void advance(uint32 count) { parity ^= (slot + count) / SLOTS % 2, slot = (slot + count) % SLOTS; }
+};
+
 // Rows of WIDTH bytes. The 128 threads of a warpgroup fill 2048 bytes in one pass.
 template <int WIDTH> struct Rows {
   static constexpr int LANES = WIDTH / 16, PER_PASS = 128 / LANES;
@@ -36,6 +46,12 @@ template <int WIDTH> struct Rows {
     return MODE << 62 | uint64(WIDTH / 2) << 32 | (sixteenths + (second / 16 << 16));
   }
 };
+
+INLINE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all of this warpgroup's groups of MMAs but the last PENDING.
+template <int PENDING> INLINE void wait_for_mmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 
 template <class S> using Sums = typename S::Sum[S::SLABS][S::N / 2];
 
@@ -54,7 +70,7 @@ INLINE void pin(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
 INLINE void pin(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
 
 template <class Sum, int SLABS, int COUNT> INLINE void wait_for_sums(Sum (&sums)[SLABS][COUNT]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  wait_for_mmas<0>();
   UNROLL for (int slab = 0; slab < SLABS; ++slab)
     UNROLL for (int i = 0; i < COUNT; ++i) pin(sums[slab][i]);
 }

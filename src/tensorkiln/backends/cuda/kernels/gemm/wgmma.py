@@ -1,4 +1,4 @@
-"""What both GEMMs for sm_90 share: the tiles of warpgroups, and the code generation for `wgmma.cuh`."""
+"""What the kernels for sm_90 share: the tiles of warpgroups, and the code generation for `wgmma.cuh`."""
 
 from __future__ import annotations
 
@@ -53,19 +53,45 @@ def for_warpgroups(step: Gemm, tiling: Tiling, split: int = 1) -> Tiled:
     tiled.constants |= {"GROUPS": tiling.groups, "SLABS": tiling.slabs}
     tiled.members += [
         *piece_functions(tiled.arguments, tiled.operands),
-        _instruction(step.main.left.dtype, tiling.n),
+        instruction(step.main.left.dtype, tiling.n),
     ]
     return tiled
 
 
-def _instruction(dtype: DType, n: int) -> str:
+def registers(groups: int, blocks: int = 1) -> tuple[int, int]:
+    """Those of a producer thread that only starts TMA copies, and those of a thread of `groups` consumers."""
+    pool = 512 // (blocks * (groups + 1)) // 8 * 8 * (groups + 1)
+    consumer = min((pool - 32) // groups // 8 * 8, 232)
+    return min(pool - consumer * groups, 56), consumer
+
+
+def instruction(dtype: DType, n: int) -> str:
     count = n // 2
     (shape, options), kind = _INSTRUCTIONS[dtype], "f" if dtype.is_float else "r"
     places = ", ".join(f"%{i}" for i in range(count))
     sums = ", ".join(f'"+{kind}"(d[{i}])' for i in range(count))
-    return f"""  static INLINE void multiply(Sum (&d)[N / 2], uint64 left, uint64 right, int add) {{
+    return f"""  static INLINE void multiply(Sum (&d)[{count}], uint64 left, uint64 right, int add) {{
     asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{count + 2}, 0;"
                  "wgmma.mma_async.sync.aligned.m64n{n}{shape} "
                  "{{{places}}}, %{count}, %{count + 1}, add{options}; }}"
                  : {sums} : "l"(left), "l"(right), "r"(add));
+  }}"""
+
+
+def instruction_on_registers(dtype: DType, n: int) -> str:
+    """An MMA whose left operand is in registers and whose right is transposed, and what packs those registers."""
+    count, kind = n // 2, "f16"
+    places = ", ".join(f"%{i}" for i in range(count))
+    left = ", ".join(f"%{count + i}" for i in range(4))
+    sums = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return f"""  static INLINE void accumulate(float (&d)[{count}], const uint32* left, uint64 right) {{
+    asm volatile("{{ .reg .pred add; setp.eq.u32 add, 0, 0;"
+                 "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} "
+                 "{{{places}}}, {{{left}}}, %{count + 4}, add, 1, 1, 1; }}"
+                 : {sums} : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
+  }}
+  static INLINE uint32 pair(float low, float high) {{
+    uint32 word;
+    asm("cvt.rn.{kind}x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+    return word;
   }}"""

@@ -1,0 +1,149 @@
+"""TMA GEMM for sm_90, for large matrix products and 1×1 convolutions: see `sm90_tma.cuh`."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.codegen.cxx.epilogue import Epilogue
+from tensorkiln.backends.cuda.codegen.cxx.expressions import InexpressibleError, function
+from tensorkiln.backends.cuda.codegen.cxx.operands import rows_of
+from tensorkiln.backends.cuda.codegen.cxx.tensor_maps import Matrix, matrix_of
+from tensorkiln.backends.cuda.codegen.cxx.unit import Unit
+from tensorkiln.backends.cuda.codegen.kernel import Candidate
+from tensorkiln.backends.cuda.ir.index import Var, delinearize, expr, extent_of
+from tensorkiln.backends.cuda.ir.steps import Gemm
+from tensorkiln.backends.cuda.ir.storage import round_up
+from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, Tiled
+from tensorkiln.backends.cuda.kernels.gemm.wgmma import instruction, registers
+from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
+from tensorkiln.backends.cuda.kernels.ranking import ranked
+from tensorkiln.backends.cuda.targets import Target
+from tensorkiln.engine.cuda_plan import Persistence
+
+_WIDTH = 128  # bytes of K in a stage
+_RESERVED = 1280  # to align the ring buffer, and for its barriers
+_MOST_SLOTS = 8
+# Consumer warpgroups, each one's slabs of 64 rows, its columns, and whether two take turns.
+_SHAPES = (
+    *((2, slabs, n, True) for slabs, n in ((2, 128), (2, 192), (3, 128), (1, 256), (1, 192), (1, 128), (2, 64))),
+    *((2, slabs, n, False) for slabs, n in ((1, 256), (2, 128), (1, 192), (2, 192), (1, 128))),
+    (3, 1, 192, False),
+)
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """A cluster has `row_blocks` tiles one above the other, or `column_blocks` side by side."""
+
+    groups: int
+    slabs: int
+    n: int
+    ping_pong: bool
+    row_blocks: int = 1
+    column_blocks: int = 1
+    width: int = _WIDTH
+    halo: bool = False
+
+    @property
+    def rows(self) -> int:
+        """Of one block's tile."""
+        return 64 * self.slabs * (1 if self.ping_pong else self.groups)
+
+    @property
+    def m(self) -> int:
+        return self.rows * self.row_blocks
+
+    def __str__(self) -> str:
+        kind = "ping-pong" if self.ping_pong else f"g{self.groups}"
+        return f"tma {self.rows}x{self.n} {kind} c{self.row_blocks}x{self.column_blocks}"
+
+
+@memoized_by_step
+def _matrices(step: Gemm) -> tuple[Matrix, Matrix]:
+    if step.side is not None or extent_of(step.batch) != 1:
+        raise InexpressibleError("there is more than one product")
+    k = Var("k", extent_of(step.main.depth))
+    sides = []
+    for operand, axes in ((step.main.left, step.rows), (step.main.right, step.columns)):
+        row = Var("row", extent_of(axes))
+        places = {**delinearize(step.main.depth, expr(k)), **delinearize(axes, expr(row))}
+        sides.append(matrix_of(operand, places, row, k))
+    return sides[0], sides[1]
+
+
+@memoized_by_step
+def _epilogue(step: Gemm) -> Epilogue:
+    return Epilogue.widest(step, rows_of(step, None), 64)
+
+
+def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
+    _matrices(step)
+    problem, epilogue, costs = Problem(step, dims), _epilogue(step), {}
+    if problem.depths[False][0] < _WIDTH:
+        return []
+    for shape, cluster in itertools.product(_SHAPES, ((1, 1), (2, 1), (1, 2))):
+        tactic = Tactic(*shape, *cluster)
+        in_pairs = math.ceil(problem.columns / tactic.n) % tactic.column_blocks == 0
+        in_groups = tactic.n // tactic.row_blocks % (4 * epilogue.width) == 0
+        if in_pairs and in_groups and tactic.n < 2 * problem.columns and _ahead(tactic, epilogue) > 0:
+            costs[tactic] = _cycles(tactic, problem, target)
+    return ranked(costs, lambda tactic: (tactic.rows, tactic.n, tactic.ping_pong), 0.05)
+
+
+def _ahead(tactic: Tactic, epilogue: Epilogue) -> int:
+    """How many runs of a residual the registers hold beside the accumulators. Under 1, they would spill."""
+    spare = registers(tactic.groups)[1] - tactic.slabs * tactic.n // 2 - epilogue.words(by_row=False) - 22
+    each = epilogue.words(by_row=True) * 2 * tactic.slabs
+    return spare // each if each else int(spare >= 0)
+
+
+def _cycles(tactic: Tactic, problem: Problem, target: Target) -> float:
+    chunks = problem.chunks(tactic)
+    mma = chunks * (tactic.rows / 16 * max(tactic.n / 2, 20 + tactic.n / 4) + 20)
+    copies = chunks * _WIDTH * (tactic.rows / tactic.column_blocks + tactic.n / tactic.row_blocks) / 40
+    epilogue = tactic.rows * tactic.n * (problem.epilogue_instructions + 6) / 100 + 300
+    loop = max(mma, copies) + 0.15 * copies
+    waves = math.ceil(problem.tiles(tactic) * tactic.row_blocks / target.processors)
+    if tactic.ping_pong:
+        return 2000 + waves * max(loop + 0.1 * epilogue, (loop + 1.3 * epilogue) / 2) + 1.3 * epilogue
+    return 2000 + waves * (loop + epilogue)
+
+
+def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
+    (left, right), tiled = _matrices(step), Tiled(step, tactic, 64, tactic.row_blocks)
+    epilogue, arguments, dtype = tiled.epilogue, tiled.arguments, step.main.left.dtype
+    maps = {
+        "left": left.tiles(tactic.rows // tactic.column_blocks, _WIDTH),
+        "right": right.permuted_tiles(tactic.n // tactic.row_blocks, _WIDTH, epilogue.width),
+    }
+    kept = 2 * tactic.n // epilogue.width * (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16)
+    slot_bytes = (tactic.rows + tactic.n) * _WIDTH
+    slots = min((target.shared_bytes - _RESERVED - kept) // slot_bytes, _MOST_SLOTS)
+    copying, multiplying = registers(tactic.groups)
+    constants = tiled.constants | {
+        "GROUPS": tactic.groups,
+        "SLABS": tactic.slabs,
+        "PING_PONG": tactic.ping_pong,
+        "ROW_BLOCKS": tactic.row_blocks,
+        "COLUMN_BLOCKS": tactic.column_blocks,
+        "SLOTS": slots,
+        "KEPT_BYTES": kept,
+        "CONSTANT_COLUMNS": epilogue.has_constant_columns,
+        "AHEAD": _ahead(tactic, epilogue),
+        "COPY_REGISTERS": copying,
+        "PRODUCT_REGISTERS": multiplying,
+    }
+    members = [
+        *tiled.members,
+        *(function(f"auto {side}_map()", [f"return {arguments.pointer(tiles)};"]) for side, tiles in maps.items()),
+        *arguments.getters(left_start=left.start),
+        instruction(dtype, tactic.n),
+    ]
+    cluster, shared = tactic.row_blocks * tactic.column_blocks, _RESERVED + kept + slots * slot_bytes
+    unit = Unit("sm90_tma", dtype, constants, members, 4 * (tactic.groups + 1), 1, shared, cluster)
+    candidate = unit.candidate(arguments, tiled.tiles, str(tactic), target)
+    return dataclasses.replace(candidate, persistence=Persistence(1, cluster))
