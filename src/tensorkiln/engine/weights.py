@@ -71,10 +71,11 @@ def by_element(table: Array, block: Sequence[int], shape: Sequence[int]) -> Arra
 
 @dataclass(frozen=True)
 class Weight:
-    """The stored tensor `source`, after `steps`."""
+    """The stored tensor `source`, after `steps`, and then joined with the `rest` along its first axis."""
 
     source: str
     steps: tuple[Transform, ...] = ()
+    rest: tuple[Weight, ...] = ()
 
     def then(self, kind: TransformKind, *numbers: int, dtype: str = "", table: str = "") -> Weight:
         return Weight(self.source, (*self.steps, Transform(kind, tuple(map(int, numbers)), dtype, table)))
@@ -88,6 +89,8 @@ class Weight:
         array = tensors[self.source]
         for step in self.steps:
             array = step.apply(array, tensors)
+        if self.rest:
+            array = np.concatenate([array, *(part.resolve(tensors) for part in self.rest)])
         return np.asarray(array, order="C")
 
 

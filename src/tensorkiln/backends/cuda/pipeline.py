@@ -25,6 +25,7 @@ from tensorkiln.backends.cuda.passes.dual_gemm import fuse_dual_gemms
 from tensorkiln.backends.cuda.passes.epilogue_folding import fold_epilogues
 from tensorkiln.backends.cuda.passes.fusion import alternate_directions, fuse_epilogues
 from tensorkiln.backends.cuda.passes.memory_planning import Arena, fit_arena, refusal
+from tensorkiln.backends.cuda.passes.projection_fusion import fuse_projections
 from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_siblings
 from tensorkiln.backends.cuda.targets import Target, find_target, require_formats
 from tensorkiln.backends.dump import Dump
@@ -46,8 +47,9 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     fuse_epilogues,
     fuse_siblings,  # after fusion, so that it takes only the steps that are left
     fuse_dual_gemms,  # after fusion, which brings the sum of the two into one's epilogue
+    fold_epilogues,  # late, since it hides the scales and zero points that the others look for
+    fuse_projections,  # after folding, which leaves each layer a scale and a bias
     alternate_directions,
-    fold_epilogues,  # last, since it hides the scales and zero points that the others look for
 )
 _PRECISIONS = {DType.UINT8: DType.INT8} | {dtype: dtype for dtype in PRECISIONS.values()}
 

@@ -124,7 +124,9 @@ class Layout:
             blocks = self._int32(max(evaluate(launch.blocks, self.dims), 0), task.layers)
             if launch.persistence is not None:
                 blocks = launch.persistence.blocks(blocks, functions[launch.kernel].device.multiprocessors)
-            maps = {at: MapShape.of(a, self.dims) for at, a in enumerate(launch.args) if isinstance(a, TensorMap)}
+            maps = {
+                at: MapShape.of(a, self.dims) for at, a in enumerate(launch.args) if isinstance(a, TensorMap)
+            }
             nodes.append(Node(functions[launch.kernel], blocks, args, task.after, maps))
         return nodes
 

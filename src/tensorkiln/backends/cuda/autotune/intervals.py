@@ -49,6 +49,7 @@ _APPROXIMATED: dict[str, Callable[..., Any]] = {
     "erf": np.vectorize(math.erf, otypes=[float]),
     "rsqrt": lambda x: x**-0.5,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "quick_exp2": np.exp2,
     "quick_tanh": np.tanh,
     "softplus": lambda x: np.logaddexp(x, 0),
     "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),

@@ -105,10 +105,13 @@ class Autotuner:
     def _trial(self, candidate: Candidate, kernel: Kernel, workload: Workload) -> Trial:
         buffers, dims = list(workload.operands), workload.dims
         args = [
-            buffers.index(a) if isinstance(a, Stored) else (a.evaluate(dims),) for a in map(_unmapped, candidate.arguments)
+            buffers.index(a) if isinstance(a, Stored) else (a.evaluate(dims),)
+            for a in map(_unmapped, candidate.arguments)
         ]
         maps = {
-            at: MapShape(tuple(s.evaluate(dims) for s in a.sizes), tuple(s.evaluate(dims) for s in a.strides), a.box)
+            at: MapShape(
+                tuple(s.evaluate(dims) for s in a.sizes), tuple(s.evaluate(dims) for s in a.strides), a.box
+            )
             for at, a in enumerate(candidate.arguments)
             if isinstance(a, Tiles)
         }

@@ -17,7 +17,7 @@ class Spelling(NamedTuple):
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _LIBDEVICE = "acos acosh asin asinh atan atanh cos cosh erf expm1 log rint sin sinh tan tanh"
-_OURS = "mish quick_tanh saturate sigmoid softplus"
+_OURS = "mish quick_exp2 quick_tanh saturate sigmoid softplus"
 INTEGER = {
     **{op: Spelling(f"{{}} {sign} {{}}", f"{{}} {sign} {{}}") for op, sign in _INFIX.items()},
     "div": Spelling("{} // {}", "{} / {}"),

@@ -12,7 +12,8 @@ _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _ON_LITERALS = {
     **_ARITHMETIC,
     **{op: getattr(operator, op) for op in ("lt", "le", "gt", "ge", "eq", "ne", "xor")},
-    **{"and": operator.and_, "or": operator.or_},
+    "and": operator.and_,
+    "or": operator.or_,
 }
 _LIMITS = {"lt": (-1, -1), "le": (-1, 0), "gt": (1, -1), "ge": (1, 0)}  # a × (left − right) + b ≥ 0
 

@@ -164,6 +164,10 @@ def clip(value: Scalar, low: Scalar | float, high: Scalar | float) -> Scalar:
     return apply("min", apply("max", value, low), high)
 
 
+def gelu(x: Scalar) -> Scalar:
+    return x * (apply("erf", x * 0.5**0.5) * 0.5 + 0.5)
+
+
 def cast(value: Scalar, dtype: DType) -> Scalar:
     if value.dtype == dtype:
         return value

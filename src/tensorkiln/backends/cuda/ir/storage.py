@@ -40,11 +40,15 @@ def round_up(value: int, step: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """An array of the model, and the transforms that pack it into the layout that a kernel reads."""
+    """An array of the model, and the transforms that pack it into the layout that a kernel reads.
+
+    The `rest` follow it along the first axis, after the transforms.
+    """
 
     source: Array
     steps: tuple[Transform, ...] = ()
     tables: TensorStore = field(default_factory=TensorStore)  # those that the steps name
+    rest: tuple[Recipe, ...] = ()
 
     def then(self, kind: TransformKind, *numbers: int, dtype: str = "") -> Recipe:
         """The runtimes only move the bits of a format that NumPy lacks, so a cast of one is done now."""
@@ -56,11 +60,13 @@ class Recipe:
 
     @cached_property
     def array(self) -> Array:
-        return Weight("", self.steps).resolve({"": self.source, **self.tables})
+        own = Weight("", self.steps).resolve({"": self.source, **self.tables})
+        return np.concatenate([own, *(part.array for part in self.rest)]) if self.rest else own
 
     def keep_in(self, store: TensorStore) -> Weight:
         store.update(self.tables)
-        return Weight(store.add(self.source).source, self.steps)
+        rest = tuple(part.keep_in(store) for part in self.rest)
+        return Weight(store.add(self.source).source, self.steps, rest)
 
 
 @dataclass(eq=False)

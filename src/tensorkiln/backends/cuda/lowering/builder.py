@@ -17,6 +17,7 @@ from tensorkiln.backends.cuda.ir.index import (
     expr,
     exprs,
     highest,
+    lookups_in,
     never_negative,
     product,
     variables,
@@ -233,7 +234,8 @@ def _in_order(axes: tuple[Var, ...], target: Stored) -> tuple[Var, ...]:
 
 
 def _largest_load(value: Scalar) -> Scalar | None:
-    varying = (load for load in loads(value) if load.stored.recipe is None)
+    """Constants count only where they are gathered from, as a table of embeddings is."""
+    varying = (load for load in loads(value) if load.stored.recipe is None or lookups_in(load.index))
     return max(varying, key=lambda load: product(load.stored.shape).usual, default=None)
 
 

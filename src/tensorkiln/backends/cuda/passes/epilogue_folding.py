@@ -2,6 +2,7 @@
 
 Scale, bias, a residual's own scale and both zero points become one multiply-add for each term, and SiLU
 becomes one approximate tanh. That changes the last digits, so it is done only ahead of a rounding to 8 bits.
+Ahead of any rounding to 16 bits or fewer, GELU takes one exponential in place of `erf`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from tensorkiln.backends.cuda.ir.scalar import Scalar, apply, cast, literal, load, node, rewrite, walk
+from tensorkiln.backends.cuda.ir.scalar import Scalar, apply, cast, gelu, literal, load, node, rewrite, walk
 from tensorkiln.backends.cuda.ir.steps import Program, Store
 from tensorkiln.backends.cuda.ir.storage import Stored, constant
 from tensorkiln.backends.cuda.targets import Target
@@ -20,15 +21,30 @@ from tensorkiln.engine.dtypes import HALVES, DType
 from tensorkiln.graph.quant_params import QuantParams
 
 ROUNDER = 12582912.0  # adding 1.5 × 2²³ leaves no bit for a fraction, so it rounds to nearest even
-_INEXACT = ("quick_tanh", "mish")
+_INEXACT = ("quick_exp2", "quick_tanh", "mish")
+# A minimax fit of log2 Φ(−x) from 0 to 6, constant term first. It leaves GELU within 1e-6 of its value.
+_LOG_TAIL = (-1.0000062, -1.1509934, -0.45957241, -0.052187278, 0.0072190919, -0.00049130692)
 _FOLDS = {"add": np.add, "mul": np.multiply, "div": np.divide}
 
 
 def fold_epilogues(program: Program, target: Target) -> None:
     for step in program.steps:
         folder = _Folder(target, all_int8=all(value.op == "quantize" for value in step.values))
+        if all(store.target.dtype.itemsize <= 2 for store in step.stores):
+            step.stores = [dataclasses.replace(s, value=rewrite(s.value, {}, _quick_gelu)) for s in step.stores]
         step.stores = [dataclasses.replace(store, value=folder.fold(store.value)) for store in step.stores]
         step.stores = [dataclasses.replace(store, value=_unrounded(store)) for store in step.stores]
+
+
+def _quick_gelu(_: Scalar, value: Scalar) -> Scalar:
+    """x × Φ(x) is max(x, 0) − |x| × Φ(−|x|)."""
+    if (value.op, value.dtype) != ("mul", DType.FLOAT32) or value is not gelu(x := value.args[0]):
+        return value
+    size = apply("min", apply("abs", x), 6)
+    power = literal(_LOG_TAIL[-1])
+    for coefficient in _LOG_TAIL[-2::-1]:
+        power = apply("fma", power, size, coefficient)
+    return apply("fma", -size, apply("quick_exp2", power), apply("max", x, 0))
 
 
 def _unrounded(store: Store) -> Scalar:

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.codegen.cxx.expressions import Arguments, Body, InexpressibleError
 from tensorkiln.backends.cuda.codegen.kernel import Tiles
 from tensorkiln.backends.cuda.ir.counts import is_counted
-from tensorkiln.backends.cuda.ir.index import Expr, Var, bound, expr, exprs, lookups_in, maximum, never_negative
+from tensorkiln.backends.cuda.ir.index import (
+    Expr,
+    Var,
+    bound,
+    expr,
+    exprs,
+    lookups_in,
+    maximum,
+    never_negative,
+)
 from tensorkiln.backends.cuda.ir.scalar import Scalar
 from tensorkiln.backends.cuda.ir.storage import VECTOR_BYTES, Stored, inside, lanes
 
@@ -51,7 +60,11 @@ def matrix_of(operand: Scalar, places: Mapping[Var, Expr], row: Var, element: Va
     start = offset - pitch * expr(row)
     if not start.leaves.isdisjoint((row, element)) or not pitch.is_size or not never_negative(pitch - 1):
         raise InexpressibleError("an operand is not a matrix of contiguous rows")
-    if body.limits(inside(operand.index, stored.room)) or lookups_in([offset]) or is_counted(offset, row.extent):
+    if (
+        body.limits(inside(operand.index, stored.room))
+        or lookups_in([offset])
+        or is_counted(offset, row.extent)
+    ):
         raise InexpressibleError("an operand's place depends on the data")
     if pitch % width != 0 or start % width != 0 or (last := bound(start // width, upper=True)) is None:
         raise InexpressibleError("an operand is not in whole vectors")

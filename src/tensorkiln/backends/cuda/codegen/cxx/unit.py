@@ -68,4 +68,10 @@ class Unit:
 
 
 def _type_of(argument: Stored | Tiles | Expr) -> str:
-    return f"{argument.dtype}*" if isinstance(argument, Stored) else _MAP if isinstance(argument, Tiles) else "int"
+    return (
+        f"{argument.dtype}*"
+        if isinstance(argument, Stored)
+        else _MAP
+        if isinstance(argument, Tiles)
+        else "int"
+    )

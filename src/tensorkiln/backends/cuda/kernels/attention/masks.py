@@ -34,7 +34,9 @@ class Masks:
 def masks_of(step: Attention) -> Masks:
     row, key = step.axes[-2], step.key
     firsts, lasts, inside = [], [], {}
-    for limit in dict.fromkeys(at for value in walk(step.score) if value.op == "within" for at in value.index):
+    for limit in dict.fromkeys(
+        at for value in walk(step.score) if value.op == "within" for at in value.index
+    ):
         sign = limit.factor_of(key).number
         edge = expr(key) - limit * (sign or 0)
         if sign not in (1, -1) or not (edge.is_size or (edge - expr(row)).is_size):

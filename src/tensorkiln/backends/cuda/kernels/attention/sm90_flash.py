@@ -187,7 +187,10 @@ def _scoring(arguments: Arguments, step: Attention, terms: list[Scalar]) -> list
         return function(header, [*body.lines, f"return {result};"])
 
     body, members = Body(arguments, places), []
-    for name, pick, end, edges in (("first", "max", "0", masks.firsts), ("last", "min", "keys() - 1", masks.lasts)):
+    for name, pick, end, edges in (
+        ("first", "max", "0", masks.firsts),
+        ("last", "min", "keys() - 1", masks.lasts),
+    ):
         lines = [f"key = {pick}(key, {body.integer(body.placed(edge))});" for edge in edges]
         members.append(function(f"int {name}_key(int row)", [f"int key = {end};", *lines, "return key;"]))
     written = [f"to[{number}] = {body.value(term)};" for number, term in enumerate(terms)]

@@ -12,16 +12,26 @@ from typing import TypeAlias
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.index import extent_of
 from tensorkiln.backends.cuda.ir.steps import Gemm
-from tensorkiln.backends.cuda.kernels.gemm import mma_sync, sm90_persistent, sm90_split_k, sm90_tma, triton_gemm
+from tensorkiln.backends.cuda.kernels.gemm import (
+    mma_sync,
+    sm90_persistent,
+    sm90_split_k,
+    sm90_tma,
+    triton_gemm,
+)
 from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
 from tensorkiln.backends.cuda.kernels.native import native_tactics
 from tensorkiln.backends.cuda.kernels.ranking import interleaved
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
-Tactic: TypeAlias = triton_gemm.Tactic | sm90_split_k.Tactic | sm90_persistent.Tactic | sm90_tma.Tactic | mma_sync.Tactic
+Tactic: TypeAlias = (
+    triton_gemm.Tactic | sm90_split_k.Tactic | sm90_persistent.Tactic | sm90_tma.Tactic | mma_sync.Tactic
+)
 _NATIVE = {"hopper": sm90_persistent, "ampere": mma_sync, "turing": mma_sync}
-_WRITERS = {module.Tactic: module for module in (triton_gemm, sm90_split_k, sm90_persistent, sm90_tma, mma_sync)}
+_WRITERS = {
+    module.Tactic: module for module in (triton_gemm, sm90_split_k, sm90_persistent, sm90_tma, mma_sync)
+}
 
 
 def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
@@ -46,7 +56,9 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
 
 def _native(family: ModuleType, step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     fixed = all(extent_of(axes).number for axes in (step.columns, step.loop()))
-    return native_tactics(family, step, target, dims) if fixed and step.main.left.dtype != DType.FLOAT32 else []
+    return (
+        native_tactics(family, step, target, dims) if fixed and step.main.left.dtype != DType.FLOAT32 else []
+    )
 
 
 @memoized_by_step

@@ -29,7 +29,10 @@ _RESERVED = 1280  # to align the ring buffer, and for its barriers
 _MOST_SLOTS = 8
 # Consumer warpgroups, each one's slabs of 64 rows, its columns, and whether two take turns.
 _SHAPES = (
-    *((2, slabs, n, True) for slabs, n in ((2, 128), (2, 192), (3, 128), (1, 256), (1, 192), (1, 128), (2, 64))),
+    *(
+        (2, slabs, n, True)
+        for slabs, n in ((2, 128), (2, 192), (3, 128), (1, 256), (1, 192), (1, 128), (2, 64))
+    ),
     *((2, slabs, n, False) for slabs, n in ((1, 256), (2, 128), (1, 192), (2, 192), (1, 128))),
     (3, 1, 192, False),
 )
@@ -139,7 +142,10 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
     }
     members = [
         *tiled.members,
-        *(function(f"auto {side}_map()", [f"return {arguments.pointer(tiles)};"]) for side, tiles in maps.items()),
+        *(
+            function(f"auto {side}_map()", [f"return {arguments.pointer(tiles)};"])
+            for side, tiles in maps.items()
+        ),
         *arguments.getters(left_start=left.start),
         instruction(dtype, tactic.n),
     ]

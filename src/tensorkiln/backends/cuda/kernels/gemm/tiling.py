@@ -73,7 +73,9 @@ class Problem:
         self.has_weights = all(load.stored.role == "constant" for load in rights)
         self.has_residual = any(load.stored.role != "constant" for load in loads(*step.values))
         ops = [value.op for value in walk(*step.values) if value.op not in ("load", "literal")]
-        self.epilogue_instructions = sum(4 if op in ("sigmoid", "mish", "quick_tanh") else 1 for op in ops)
+        self.epilogue_instructions = sum(
+            4 if op in ("sigmoid", "mish", "quick_exp2", "quick_tanh") else 1 for op in ops
+        )
 
     def widths(self, halo: bool) -> list[int]:
         if (depth := min(self.depths[halo])) <= 64:

@@ -11,6 +11,7 @@ from tensorkiln.backends.cuda.ir.index import Var, expr, exprs, highest, product
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, loads, result, rewrite, select
 from tensorkiln.backends.cuda.ir.steps import QK, Attention, DotProduct, Gemm, Store
 from tensorkiln.backends.cuda.ir.storage import Stored
+from tensorkiln.backends.cuda.lowering.attention_masks import with_masks_inlined
 from tensorkiln.backends.cuda.lowering.broadcast import combine, common_shape, stretch
 from tensorkiln.backends.cuda.lowering.node import Node, lowers, readers_of
 from tensorkiln.backends.cuda.lowering.ops import conv_matmul
@@ -89,7 +90,7 @@ def _attention(node: Node, weights: _Weights) -> Tensor | None:
         layers=[*first.layers, weights.softmax.name or ""],
         key=key,
         qk=qk,
-        score=score,
+        score=with_masks_inlined(builder, score, row, key),
         value=cast(values.at((*at, expr(key), expr(column))), node.float_type),
         empty_is_zero=weights.empty_is_zero,
     )

@@ -13,6 +13,7 @@ from tensorkiln.backends.cuda.ir.scalar import (
     clip,
     dequantize,
     flip,
+    gelu,
     literal,
     quantize,
     select,
@@ -53,7 +54,7 @@ def _leaky(x: Scalar, slope: float) -> Scalar:
 def _gelu(x: Scalar, node: Node) -> Scalar:
     if node.get("approximate", "none") == "tanh":
         return x * apply("sigmoid", x * (x * x * 0.044715 + 1) * (2 * math.sqrt(2 / math.pi)))
-    return x * (apply("erf", x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return gelu(x)
 
 
 def _shrink(x: Scalar, node: Node) -> Scalar:
