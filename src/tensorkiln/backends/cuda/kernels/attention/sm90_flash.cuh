@@ -175,23 +175,31 @@ template <class S> struct Block {
     }
   }
 
-  // With SCALED, the scores are still to be multiplied by a positive factor, which costs nothing inside the exponent.
-  template <bool SCALED> INLINE void exponentiate(State& s, int first) const {
+  // The scores are still to be multiplied by `scale`, which is positive. That and the maximum's subtraction take one FMA,
+  // unless the maximum is so large that the FMA's rounded addend would no longer cancel it.
+  INLINE void exponentiate(State& s, int first, float scale) const {
     if (int left = step.keys() - first; left < N) {
       UNROLL for (int i = 0; i < N / 2; ++i)
         if (int(threadIdx.x % 4 * 2) >= left - (i / 4 * 8 + i % 2)) s.scores[i] = minus_infinity();
     }
+    float base[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      float most[2] = {s.scores[2 * r], s.scores[2 * r + 1]}, sum[2] = {};
+      float most[2] = {s.scores[2 * r], s.scores[2 * r + 1]};
       UNROLL for (int i = 4; i < N / 2; ++i) if (i / 2 % 2 == r) most[i % 2] = fmaxf(most[i % 2], s.scores[i]);
-      float top = fmaxf(s.top[r], row_max(fmaxf(most[0], most[1])) * (SCALED ? step.scale() : 1.f));
-      float base = top == minus_infinity() ? 0.f : top, factor = step.scale() * LOG2_E, shift = base * -LOG2_E;
-      s.fade[r] = quick_exp2((s.top[r] - base) * LOG2_E), s.top[r] = top;
-      UNROLL for (int i = 0; i < N / 2; ++i)
-        if (i / 2 % 2 == r)
-          sum[i % 2] += s.scores[i] = quick_exp2(SCALED ? fmaf(s.scores[i], factor, shift) : (s.scores[i] - base) * LOG2_E);
-      s.total[r] = fmaf(s.total[r], s.fade[r], sum[0] + sum[1]);
+      float top = fmaxf(s.top[r], __fmul_rn(row_max(fmaxf(most[0], most[1])), scale));
+      base[r] = top == minus_infinity() ? 0.f : top;
+      s.fade[r] = quick_exp2((s.top[r] - base[r]) * LOG2_E), s.top[r] = top;
     }
+    if (__any_sync(~0u, fmaxf(fabsf(base[0]), fabsf(base[1])) > 256.f)) {
+      UNROLL for (int i = 0; i < N / 2; ++i) s.scores[i] = __fmul_rn(s.scores[i], scale) - base[i / 2 % 2];
+      base[0] = base[1] = 0, scale = 1;
+    }
+    float sums[4] = {}, factor = scale * LOG2_E, shifts[2] = {base[0] * -LOG2_E, base[1] * -LOG2_E};
+    UNROLL for (int i = 0; i < N / 2; ++i) {
+      s.scores[i] = quick_exp2(fmaf(s.scores[i], factor, shifts[i / 2 % 2]));
+      sums[i % 4] = i < 4 ? s.scores[i] : sums[i % 4] + s.scores[i];
+    }
+    UNROLL for (int r = 0; r < 2; ++r) s.total[r] = fmaf(s.total[r], s.fade[r], sums[2 * r] + sums[2 * r + 1]);
   }
 
   INLINE void softmax(State& s, int first, bool is_last) {
@@ -205,8 +213,7 @@ template <class S> struct Block {
     else if constexpr (!S::SCALED) apply_masks<false>(s, first);
     if constexpr (S::TERMS > 0) __syncwarp(), arrive_as_warp(keys.empty());
     keys.advance();
-    if (S::SCALED && !edge) exponentiate<true>(s, first);
-    else exponentiate<false>(s, first);
+    exponentiate(s, first, S::SCALED && !edge ? step.scale() : 1.f);
   }
 
   static INLINE void round_weights(State& s) {
@@ -227,14 +234,15 @@ template <class S> struct Block {
     softmax(s, first, count == 1);
     round_weights(s);
     UNROLL for (int i = 0; i < COLUMNS / 2; ++i) s.sums[i] = 0;
+    if (S::OVERLAP && count > 1) wait(keys.full(), keys.parity);
 #pragma unroll 1
     for (int done = 1; done < count; ++done) {
       if constexpr (S::OVERLAP) {
-        wait(keys.full(), keys.parity);
         take_turn(s), start_scores(s), start_sums(s), pass_turn(s);
         wait_for_mmas<1>();
         softmax(s, first + done * N, done + 1 == count);
         pin(s.scores);
+        if (done + 1 < count) wait(keys.full(), keys.parity);  // a branch, past which ptxas will not hoist the next wait
         finish_sums(s);
       } else {
         take_turn(s), start_sums(s), finish_sums(s);

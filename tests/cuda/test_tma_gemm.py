@@ -1,0 +1,76 @@
+"""Hopper's TMA GEMM: its tensor maps and epilogues on the host, and the whole of it on a GPU."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tensorkiln.backends.cuda.compile import nvrtc
+from tensorkiln.backends.cuda.kernels.gemm import dispatch, sm90_tma
+from tensorkiln.backends.cuda.kernels.gemm.sm90_tma import Tactic
+from tensorkiln.backends.cuda.pipeline import steps_of
+from tensorkiln.backends.cuda.targets import find_target
+from tensorkiln.engine.cuda_plan import Persistence
+from tensorkiln.engine.schema import ShapeRange
+from tests.support.gpu import model_of, noise, on_onnx_runtime, requantized, running, tasks
+
+pytestmark = pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
+
+
+@contextlib.contextmanager
+def taking(tactic):
+    """Two blocks share all the tiles, so that the ring buffer goes round."""
+    with (
+        mock.patch.object(dispatch, "tactics", lambda *_: [tactic]),
+        mock.patch.object(Persistence, "blocks", lambda self, wanted, _: min(wanted, 2)),
+    ):
+        yield
+
+
+def two_layers(precision):
+    """Small whole numbers, so that FP16 is exact too. No tile divides K."""
+    random = np.random.default_rng(0)
+    first, second = (random.integers(-1, 2, shape, np.int8) for shape in ((208, 448), (448, 448)))
+
+    def function(b, x):
+        def linear(x, weights):
+            product = b("MatMul", x, b("DequantizeLinear", weights, np.float32(0.25)))
+            return b("Add", product, random.integers(-9, 9, 448).astype(np.float32))
+
+        def stored(x):
+            return requantized(b, x, 0.5, -20) if precision == "int8" else x
+
+        skip = stored(b("Relu", linear(stored(x), first)))
+        return b("Add", linear(skip, second), skip)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("precision", "tactic"),
+    [
+        ("fp16", Tactic(2, 2, 128, ping_pong=True, row_blocks=2)),
+        ("int8", Tactic(2, 2, 128, ping_pong=True, column_blocks=2)),
+        ("fp16", Tactic(2, 1, 256, ping_pong=False, column_blocks=2)),
+        ("int8", Tactic(2, 1, 192, ping_pong=True)),
+    ],
+    ids=str,
+)
+def test_layers_of_any_number_of_rows_are_exact(hopper, precision, tactic):
+    model = model_of(two_layers(precision), (noise(1), ["n", 67, 208]))
+    ranges = {"x0": ShapeRange((1, 67, 208), (4, 67, 208), (9, 67, 208))}
+    with taking(tactic), running(model, precision, ranges=ranges) as call:
+        assert [task.launches[0].tactic for task in tasks(call.plan)[1:]] == [str(tactic)] * 2
+        for batch in (1, 6):
+            x = np.random.default_rng(batch).integers(-1, 2, (batch, 67, 208)).astype(np.float32)
+            np.testing.assert_array_equal(call(x)[0], on_onnx_runtime(model, x)[0])
+
+
+@pytest.mark.parametrize(("window", "stride", "offered"), [(1, 1, True), (1, 2, False), (3, 1, False)])
+def test_only_convolutions_that_are_matrix_products_are_offered(window, stride, offered):
+    weights = noise(256, 128, window, window)
+    model = model_of(lambda b, x: b("Conv", x, weights, strides=[stride] * 2), noise(32, 128, 28, 28))
+    (step,) = (step for step in steps_of(model, "fp16", find_target("sm_90")) if step.macs != 0)
+    found = dispatch.tactics(step, find_target("sm_90"), {})
+    assert any(isinstance(tactic, sm90_tma.Tactic) for tactic in found) == offered
