@@ -1,5 +1,6 @@
 import pytest
 
+from tensorkiln.runtime.cuda import find_device
 from tests.support.gpu import PLACES, place
 
 
@@ -13,4 +14,18 @@ def gpu(request):
 @pytest.fixture
 def interpreter():
     with place("interpreter"):
+        yield
+
+
+@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
+def where(request):
+    """Runs the C++ kernels on the host, and again on a Hopper GPU, which has the instructions of them all."""
+    if request.param == "gpu":
+        if find_device(0).target != "sm_90":
+            pytest.skip("needs a Hopper GPU")
+        yield
+        return
+    from tests.support.native_on_host import native_on_host
+
+    with native_on_host():
         yield

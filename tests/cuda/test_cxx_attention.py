@@ -13,7 +13,7 @@ from tensorkiln.engine.cuda_plan import Persistence
 from tensorkiln.engine.schema import ShapeRange
 from tests.support.gpu import assert_same, model_of, on_onnx_runtime, running
 
-pytestmark = pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
+pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")]
 
 LOWEST = np.finfo(np.float32).min
 TACTICS = [
@@ -76,27 +76,34 @@ def band(rows, keys, before, after):
 
 @pytest.mark.parametrize(
     ("depth", "width", "tactic"),
-    [(64, 64, TACTICS[1]), (32, 32, TACTICS[0]), (128, 128, TACTICS[0]), (80, 40, TACTICS[2]), (24, 96, TACTICS[2])],
+    [
+        (64, 64, TACTICS[1]),
+        (32, 32, TACTICS[0]),
+        (128, 128, TACTICS[0]),
+        (80, 40, TACTICS[2]),
+        (24, 96, TACTICS[2]),
+    ],
 )
-def test_cross_attention_with_heads_of_any_width(hopper, depth, width, tactic):
+def test_cross_attention_with_heads_of_any_width(where, depth, width, tactic):
     check(attention(), tactic, *operands(211, 150, depth, width))
 
 
-def test_grouped_queries(hopper):
+def test_grouped_queries(where):
     check(attention(shared=3), TACTICS[0], *operands(70, 130, heads=6, shared=3))
 
 
 @pytest.mark.parametrize(("tactic", "low"), list(zip(TACTICS, (LOWEST, -1e4, -np.inf), strict=True)))
-def test_padding_at_either_end_and_of_a_whole_sequence(hopper, tactic, low):
+def test_padding_at_either_end_and_of_a_whole_sequence(where, tactic, low):
     mask = padding([(0, 200), (0, 5), (131, 200), (70, 140), (0, 0)], 200)
     mask[0, 50:150] = 0
     check(attention(lambda *args: padded(*args, low)), tactic, *operands(130, 200, batch=5), mask)
 
 
 @pytest.mark.parametrize(
-    ("tactic", "before", "after"), [(TACTICS[0], 300, 0), (TACTICS[1], 37, 0), (TACTICS[2], 20, 20), (TACTICS[2], 300, -3)]
+    ("tactic", "before", "after"),
+    [(TACTICS[0], 300, 0), (TACTICS[1], 37, 0), (TACTICS[2], 20, 20), (TACTICS[2], 300, -3)],
 )
-def test_causal_masks_and_windows_with_padding(hopper, tactic, before, after):
+def test_causal_masks_and_windows_with_padding(where, tactic, before, after):
     def masked(b, scores, mask):
         seen = b("And", band(280, 280, before, after), b("Cast", b("Unsqueeze", mask, [1, 2]), to=9))
         return b("Add", scores, b("Where", seen, 0.0, LOWEST))
@@ -106,9 +113,13 @@ def test_causal_masks_and_windows_with_padding(hopper, tactic, before, after):
 
 
 @pytest.mark.parametrize("kind", ["causal", "window", "padding"])
-def test_masked_tiles_are_not_read(hopper, kind):
+def test_masked_tiles_are_not_read(where, kind):
     """A value that is not a number would spoil every row whose tile read it, even with a weight of 0."""
-    seen = {"causal": band(128, 400, 400, 0), "window": band(128, 400, 9, 9), "padding": np.arange(400)[None] < 100}
+    seen = {
+        "causal": band(128, 400, 400, 0),
+        "window": band(128, 400, 9, 9),
+        "padding": np.arange(400)[None] < 100,
+    }
     q, k, v = arrays = operands(128, 400)
     model = model_of(attention(lambda b, scores: b("Where", seen[kind], scores, -np.inf)), *arrays)
     spoiled = np.where(np.arange(400)[:, None, None] < 192, v, np.float16(np.nan))
@@ -116,18 +127,18 @@ def test_masked_tiles_are_not_read(hopper, kind):
         assert_same(call(q, k, spoiled), on_onnx_runtime(model, *arrays), 3e-3)
 
 
-def test_a_bias_for_each_head_with_padding(hopper):
+def test_a_bias_for_each_head_with_padding(where):
     bias = np.random.default_rng(0).standard_normal((1, 2, 75, 131)).astype(np.float32)
     function = attention(lambda b, scores, mask: padded(b, b("Add", scores, bias), mask))
     check(function, TACTICS[0], *operands(75, 131), padding([(0, 131), (0, 40)], 131))
 
 
-def test_scores_beyond_half_precision(hopper):
+def test_scores_beyond_half_precision(where):
     q, k, v = operands(70, 130)
     check(attention(), TACTICS[0], np.round(q) * 100, np.round(k) * 100, v)
 
 
-def test_dynamic_lengths_with_a_causal_mask(hopper):
+def test_dynamic_lengths_with_a_causal_mask(where):
     def masked(b, scores):
         seen = b("Trilu", b("Expand", np.array(True), b("Shape", scores, start=2)), upper=0)
         return b("Where", seen, scores, -np.inf)

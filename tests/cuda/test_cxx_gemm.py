@@ -15,7 +15,6 @@ from tensorkiln.engine.cuda_plan import Persistence
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.graph.precision import simulate
-from tensorkiln.runtime.cuda import find_device
 from tests.support.convolutions import CASES, Case, float_layer, fp8_layer, int8_layer
 from tests.support.gpu import agrees, model_of, noise, on_onnx_runtime, requantized, running, tasks
 
@@ -31,19 +30,6 @@ SLIDING = {
     "many tiles": Case((5, 64, 13, 14), 64, (3, 3), pads=(1, 1, 1, 1)),
 }
 ALL = {name: case for name, case in (CASES | SLIDING).items() if "depthwise" not in name}
-
-
-@pytest.fixture(params=["host", pytest.param("gpu", marks=pytest.mark.gpu)])
-def where(request):
-    if request.param == "gpu":
-        if find_device(0).target != "sm_90":
-            pytest.skip("needs a Hopper GPU")
-        yield
-        return
-    from tests.support.native_on_host import native_on_host
-
-    with native_on_host():
-        yield
 
 
 def prefix(family):

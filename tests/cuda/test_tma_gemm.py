@@ -47,6 +47,7 @@ def two_layers(precision):
     return function
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("precision", "tactic"),
     [
@@ -57,7 +58,7 @@ def two_layers(precision):
     ],
     ids=str,
 )
-def test_layers_of_any_number_of_rows_are_exact(hopper, precision, tactic):
+def test_layers_of_any_number_of_rows_are_exact(where, precision, tactic):
     model = model_of(two_layers(precision), (noise(1), ["n", 67, 208]))
     ranges = {"x0": ShapeRange((1, 67, 208), (4, 67, 208), (9, 67, 208))}
     with taking(tactic), running(model, precision, ranges=ranges) as call:

@@ -48,6 +48,7 @@ SIGNATURES = {
     "cuModuleGetFunction": ["p", ".", c.string_at],
     "cuFuncSetAttribute": [".", cu.CUfunction_attribute, "."],
     "cuLaunchKernel": "." * 11,
+    "cuTensorMapEncodeTiled": "." * 12,
     "cuGraphCreate": "p.",
     "cuGraphAddKernelNode": ["p", ".", ".", ".", node_parameters],
     "cuGraphAddDependencies_v2": [".", first, first, lambda at: [cu.CUgraphEdgeData(_ptr=at)], "."],

@@ -116,6 +116,13 @@ class FakeDriver:
                 "_add_plain_edges", *[ctypes.c_void_p] * 3, ctypes.c_size_t
             ),
             b"cuEventElapsedTime": self._c_function("_store_elapsed_time", *[ctypes.c_void_p] * 3),
+            b"cuTensorMapEncodeTiled": self._c_function(
+                "cuTensorMapEncodeTiled",
+                ctypes.c_void_p,
+                *[ctypes.c_int] * 2,
+                *[ctypes.c_void_p] * 5,
+                *[ctypes.c_int] * 4,
+            ),
         }
         primary_device.cache_clear()
         return self
@@ -462,6 +469,31 @@ class FakeDriver:
     def cuLaunchKernel(self, function, blocks, y, z, threads, ty, tz, shared, stream, table, extra):
         assert (y, z, ty, tz, extra) == (1, 1, 1, 1, 0)
         self.enqueue(stream, self._kernel(function, blocks, threads, shared, table))
+
+    def cuTensorMapEncodeTiled(self, result, dtype, rank, address, sizes, strides, box, steps, *modes):
+        """It takes addresses, as in C. The encoding is the `TensorMap` of `tma_on_host.h`."""
+        sizes, strides = view(sizes, rank, np.uint64), view(strides, rank - 1, np.uint64)
+        box, steps = view(box, rank, np.uint32), view(steps, rank, np.uint32)
+        swizzle = getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[0]}B")
+        assert (dtype, *modes) == (
+            0,
+            0,
+            swizzle,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            0,
+        )
+        if result % 64 or address % 16 or (strides % 16).any() or not sizes.all() or (steps != 1).any():
+            raise Status("INVALID_VALUE")
+        assert self._find(address + int(sizes[0] - 1 + (sizes[1:] - 1) @ strides)) is self._find(address)
+        words = view(result, 16, np.uint64)
+        words[:] = 0
+        words[0], words[1 : 1 + rank], words[6 : 5 + rank], words[10 : 10 + rank] = (
+            address,
+            sizes,
+            strides,
+            box,
+        )
+        words[15] = rank
 
     def cuGraphCreate(self, flags):
         return cu.CUgraph(self._new("graph", Graph()))

@@ -2,6 +2,7 @@
 #define INLINE inline
 #define UNROLL
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(threads, blocks)
 #define __cluster_dims__(blocks)
 
@@ -75,6 +76,7 @@ inline float smaller(float a, float b) { return -larger(-a, -b); }
 inline float level(float x) { return rintf(fminf(fmaxf(x, -128), 127)); }
 inline int8 saturate(float x) { return level(x); }
 inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+inline float quick_exp2(float x) { return __builtin_exp2f(x); }
 inline float quick_tanh(float x) { return tanhf(x); }
 inline float mish(float x) { return x * tanhf(log1pf(expf(x))); }
 template <class T> T read(const T* p) { return *p; }

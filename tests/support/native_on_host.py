@@ -25,6 +25,14 @@ from tests.support.fake_driver import FakeDriver
 FOLDER, HEADER = Path(__file__).parent, Path(__file__).with_suffix(".h")
 
 
+class TensorMap(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_uint64 * 16),)
+
+    @classmethod
+    def of(cls, number):
+        return cls.from_buffer_copy(number.to_bytes(128, "little"))
+
+
 def as_text(texts, progress):
     texts = list(texts)
     native = {
@@ -41,6 +49,8 @@ def as_text(texts, progress):
 
 
 def main_loop(include):
+    if "sm90_tma" in include or "sm90_flash" in include:
+        return (FOLDER / "tma_on_host.h").read_text()
     if "mma_sync" not in include:
         return (FOLDER / "plain_loop_on_host.h").read_text()
     real = "".join(headers()[name].decode() for name in ("tiling.cuh", "mma_sync.cuh"))
@@ -57,12 +67,12 @@ def load_kernel(image, name):
     if not text.startswith("#include"):
         return interpreter.load_kernel(image, name)
     include, problem = text.split("\n", 1)
-    text = main_loop(include) + re.sub(r"asm volatile\(.*?\);\n", "", problem, flags=re.DOTALL)
+    text = main_loop(include) + re.sub(r"asm(?: volatile)?\(.*?\);\n", "", problem, flags=re.DOTALL)
     with tempfile.TemporaryDirectory() as folder:
         command = [
             "g++",
             "-std=c++20",
-            "-O1",
+            "-O2" if "sm90_tma" in include else "-O1",
             "-w",
             "-shared",
             "-fPIC",
@@ -75,13 +85,18 @@ def load_kernel(image, name):
         subprocess.run([*command, "-o", f"{folder}/kernel.so"], input=text.encode(), check=True)
         library = ctypes.CDLL(f"{folder}/kernel.so")
     function = getattr(library, name)
-    function.argtypes = [ctypes.c_void_p if "*" in kind else ctypes.c_int for kind in signature]
+    function.argtypes = kinds = [
+        ctypes.c_void_p if "*" in kind else TensorMap if "TensorMap" in kind else ctypes.c_int
+        for kind in signature
+    ]
 
     def launch(blocks, args):
         library.configure(blocks, *block)
-        function(*args)
+        function(
+            *(TensorMap.of(arg) if kind is TensorMap else arg for kind, arg in zip(kinds, args, strict=True))
+        )
 
-    return [8 if "*" in kind else 4 for kind in signature], launch
+    return list(map(ctypes.sizeof, kinds)), launch
 
 
 @contextlib.contextmanager

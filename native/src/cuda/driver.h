@@ -1,6 +1,7 @@
 // The part of the CUDA driver's API that we call. libcuda is opened on demand, so no toolkit is needed.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "engine/error.h"
@@ -32,6 +33,11 @@ struct KernelNode {
 // CUgraphEdgeData
 struct EdgeData {
     unsigned char from_port, to_port, type, reserved[5];
+};
+
+// CUtensorMap
+struct alignas(64) TensorMap {
+    uint64_t opaque[16];
 };
 
 // clang-format off
@@ -69,6 +75,8 @@ struct EdgeData {
     X(cuFuncSetAttribute, Function*, int, int) \
     X(cuLaunchKernel, Function*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
       Stream*, void**, void**) \
+    X(cuTensorMapEncodeTiled, TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, \
+      const uint32_t*, const uint32_t*, int, int, int, int) \
     X(cuGraphCreate, Graph**, unsigned) \
     X(cuGraphDestroy, Graph*) \
     X(cuGraphAddKernelNode_v2, GraphNode**, Graph*, GraphNode* const*, size_t, const KernelNode*) \

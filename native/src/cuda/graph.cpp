@@ -47,7 +47,8 @@ SegmentGraph::SegmentGraph(const Program& program, size_t segment, const Layout&
             const LaunchArgument& arg = launch->args[position];
             node.pointers.push_back(&node.values[position]);
             if (arg.kind == LaunchArgument::kInteger) node.values[position] = layout.int32(arg.value, task);
-            if (arg.kind != LaunchArgument::kPointer) continue;
+            if (!arg.has_buffer()) continue;
+            if (arg.kind == LaunchArgument::kTensorMap) node.maps.try_emplace(position, arg, layout.dims);
             node.values[position] = addresses[arg.buffer];
             if (static_cast<size_t>(arg.buffer) < ports) node.ports.emplace_back(position, arg.buffer);
         }
@@ -68,6 +69,7 @@ void SegmentGraph::point_at(const std::vector<Address>& ports) {
             node.is_stale = node.is_stale || node.values[position] != ports[port];
             node.values[position] = ports[port];
         }
+        for (auto& [position, map] : node.maps) node.pointers[position] = map.pointed_at(node.values[position]);
     }
 }
 

@@ -3,6 +3,7 @@
 
 #include "cuda/layout.h"
 #include "cuda/program.h"
+#include "cuda/tensor_map.h"
 
 namespace kiln::cuda {
 
@@ -24,6 +25,7 @@ private:
         std::vector<void*> pointers;
         std::vector<std::pair<size_t, size_t>>
             ports;  // an argument's position, and the port that it points to
+        std::map<size_t, EncodedMap> maps;  // by position: the arguments that are passed as tensor maps
         std::vector<size_t> after;
         bool early_start = false;
         bool is_stale = false;  // its values are not yet those of the executable graph

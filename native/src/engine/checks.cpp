@@ -117,6 +117,17 @@ void check_found_sizes(const GpuSegment& segment) {
     }
 }
 
+void check_tensor_map(const LaunchArgument& map, const NameSet& dims) {
+    const size_t rank = map.box.size();
+    const auto fits = [](int64_t side) { return 0 < side && side <= 256; };
+    require(1 < rank && rank <= 5 && map.sizes.size() == rank && map.strides.size() == rank - 1 &&
+                (map.box[0] == 32 || map.box[0] == 64 || map.box[0] == 128) &&
+                std::all_of(map.box.begin(), map.box.end(), fits),
+            "a task has a malformed tensor map");
+    for (const Size& size : map.sizes) check_size(size, dims);
+    for (const Size& stride : map.strides) check_size(stride, dims);
+}
+
 void check_task(const Task& task, size_t index, size_t kernels, size_t buffers, const NameSet& dims) {
     require(kernels > 0, "a plan has tasks but no kernels");
     require(are_indices(task.after, index), "task {} waits for {}", {index, task.after});
@@ -129,9 +140,10 @@ void check_task(const Task& task, size_t index, size_t kernels, size_t buffers, 
         check_size(launch.blocks, dims);
         check_size(launch.when, dims);
         for (const LaunchArgument& arg : launch.args) {
-            require(arg.kind != LaunchArgument::kPointer || is_index(arg.buffer, buffers),
+            require(!arg.has_buffer() || is_index(arg.buffer, buffers),
                     "task {} points to buffer {} of {}", {index, arg.buffer, buffers});
             check_size(arg.value, dims);
+            if (arg.kind == LaunchArgument::kTensorMap) check_tensor_map(arg, dims);
         }
     }
 }

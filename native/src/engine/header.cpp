@@ -205,7 +205,7 @@ void read(const Node& node, Transform& step) {
 }
 
 void read(const Node& node, Weight& weight) {
-    Record(node).need("source", weight.source).may("steps", weight.steps).end();
+    Record(node).need("source", weight.source).may("steps", weight.steps).may("rest", weight.rest).end();
 }
 
 void read(const Node& node, ShapeRange& range) {
@@ -268,8 +268,11 @@ void read(const Node& node, Scratch& scratch) {
 
 void read(const Node& node, LaunchArgument& argument) {
     Record record(node);
-    argument.kind = static_cast<LaunchArgument::Kind>(node.tag({"Pointer", "Integer", "Null"}));
-    if (argument.kind == LaunchArgument::kPointer) record.need("buffer", argument.buffer);
+    argument.kind = static_cast<LaunchArgument::Kind>(node.tag({"Pointer", "Integer", "Null", "TensorMap"}));
+    if (argument.has_buffer()) record.need("buffer", argument.buffer);
+    if (argument.kind == LaunchArgument::kTensorMap) {
+        record.need("sizes", argument.sizes).need("strides", argument.strides).need("box", argument.box);
+    }
     if (argument.kind == LaunchArgument::kInteger) record.need("value", argument.value);
     record.end();
 }

@@ -39,6 +39,7 @@ struct Transform {
 struct Weight {
     std::string source;
     std::vector<Transform> steps;
+    std::vector<Weight> rest = {};
 };
 
 struct ShapeRange {
@@ -91,10 +92,14 @@ struct Scratch {
 };
 
 struct LaunchArgument {
-    enum Kind { kPointer, kInteger, kNull };
+    enum Kind { kPointer, kInteger, kNull, kTensorMap };
     Kind kind = kNull;
     int64_t buffer = 0;
     Size value;
+    std::vector<Size> sizes, strides;
+    Indices box;
+
+    bool has_buffer() const { return kind == kPointer || kind == kTensorMap; }
 };
 
 struct Persistence {

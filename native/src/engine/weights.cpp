@@ -10,6 +10,7 @@ namespace {
 
 constexpr double kMaxPaddedElements = 1 << 26;  // or kMaxPadding times the stored tensor, whichever is more
 constexpr double kMaxPadding = 256;
+constexpr size_t kMaxParts = 16;
 
 // It cannot overflow, and is exact for every size that passes the checks.
 double elements(const Shape& shape) {
@@ -201,13 +202,29 @@ Tensor describe(const Weight& weight, const Tensors& tensors) {
                 "a weight of shape {} is padded to {}", {stored.shape, *shape});
         result = {dtype, *shape};
     }
+    require(weight.rest.size() <= kMaxParts, "a weight has {} further parts", {weight.rest.size()});
+    for (const Weight& part : weight.rest) {
+        require(part.rest.empty(), "a part of a weight has parts");
+        const Tensor own = describe(part, tensors);
+        require(own.dtype == result.dtype && !own.shape.empty() && own.shape.size() == result.shape.size() &&
+                    std::equal(own.shape.begin() + 1, own.shape.end(), result.shape.begin() + 1),
+                "the parts of a weight do not fit together");
+        result.shape[0] += own.shape[0];
+    }
     return result;
 }
 
 Tensor resolve(const Weight& weight, const Tensors& tensors) {
     Tensor tensor = tensors.at(weight.source);
     for (const Transform& step : weight.steps) tensor = apply(step, std::move(tensor), tensors);
-    return tensor;
+    if (weight.rest.empty()) return tensor;
+    Tensor joined = Tensor::allocate(tensor.dtype, describe(weight, tensors).shape);
+    auto* end = std::copy_n(tensor.as<uint8_t>(), tensor.bytes(), joined.as<uint8_t>());
+    for (const Weight& part : weight.rest) {
+        const Tensor own = resolve(part, tensors);
+        end = std::copy_n(own.as<uint8_t>(), own.bytes(), end);
+    }
+    return joined;
 }
 
 std::string recipe_key(const Weight& weight) {
@@ -215,6 +232,7 @@ std::string recipe_key(const Weight& weight) {
     for (const Transform& step : weight.steps) {
         key += format(" {}{}{}:{}", {static_cast<int>(step.kind), step.numbers, step.dtype, step.table});
     }
+    for (const Weight& part : weight.rest) key += " + " + recipe_key(part);
     return key;
 }
 

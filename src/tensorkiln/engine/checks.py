@@ -26,6 +26,7 @@ _OTHER_DTYPES = re.compile(r"object|complex(64|128)|bfloat16|float[468]_e\dm\d(f
 _MAX_RANK = 32
 _MAX_PADDED_ELEMENTS = 1 << 26  # or `_MAX_PADDING` times the stored tensor, whichever is more
 _MAX_PADDING = 256
+_MAX_PARTS = 16
 _MAX_THREADS = 1024
 _MAX_SHARED_BYTES = 1 << 20
 _MAX_ARGUMENTS = 512
@@ -100,7 +101,7 @@ def _parts_of(value: Any, kind: type[T]) -> Iterator[T]:
         item = pending.pop()
         if isinstance(item, kind):
             yield item
-        elif isinstance(item, tuple | list):
+        if isinstance(item, tuple | list):
             pending += item
         elif isinstance(item, dict):
             pending += item.values()
@@ -132,7 +133,8 @@ def _check_spec(spec: TensorSpec) -> None:
         _require(ordered and len(ranks) == 1, f"{spec.name!r} has the range {span}")
 
 
-def _check_weight(weight: Weight, tensors: Mapping[str, Array]) -> None:
+def _check_weight(weight: Weight, tensors: Mapping[str, Array]) -> tuple[tuple[int, ...], str]:
+    """Gives the shape and the type that its own steps leave."""
     for name in weight.tensors:
         _require(name in tensors, f"it lacks the tensor {name!r}")
     stored = tensors[weight.source]
@@ -152,6 +154,15 @@ def _check_weight(weight: Weight, tensors: Mapping[str, Array]) -> None:
             f"a weight of shape {stored.shape} is padded to {after}",
         )
         shape, dtype = after, {"cast": step.dtype, "decode": decoded}.get(step.kind, dtype)
+    _require(len(weight.rest) <= _MAX_PARTS, f"a weight has {len(weight.rest)} further parts")
+    for part in weight.rest:
+        _require(not part.rest, "a part of a weight has parts")
+        own, kind = _check_weight(part, tensors)
+        _require(
+            own and shape and (own[1:], kind) == (shape[1:], dtype),
+            "the parts of a weight do not fit together",
+        )
+    return shape, dtype
 
 
 def _covers(table: Array | None, block: tuple[int, ...], shape: tuple[int, ...]) -> bool:

@@ -75,7 +75,7 @@ class Pointer:
 class TensorMap(Pointer):
     """A buffer as an array of bytes, for Hopper's TMA to read in tiles of the shape `box`.
 
-    The contiguous axis is first, and `strides` are those of the others. A tile is swizzled by its rows' width.
+    The contiguous axis is first, and `strides` are those of the others. A tile's width sets its swizzle.
     """
 
     tag: ClassVar[str] = "TensorMap"

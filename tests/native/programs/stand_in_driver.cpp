@@ -31,6 +31,7 @@ constexpr bool agree(int (*)(Ours...), CUresult (*)(Theirs...)) {
 KILN_CUDA_FUNCTIONS(AGREE)
 AGREE(cuGraphAddDependencies_v2, )
 static_assert(sizeof(kiln::cuda::KernelNode) == sizeof(CUDA_KERNEL_NODE_PARAMS));
+static_assert(sizeof(kiln::cuda::TensorMap) == sizeof(CUtensorMap));
 static_assert(sizeof(kiln::cuda::EdgeData) == sizeof(CUgraphEdgeData));
 
 int (*hook)(const char* name, const uint64_t* args) = nullptr;
@@ -136,6 +137,9 @@ DEFINE(cuModuleGetFunction, (CUfunction* a, CUmodule b, const char* c), (a, b, c
 DEFINE(cuFuncSetAttribute, (CUfunction a, CUfunction_attribute b, int c), (a, b, c))
 DEFINE(cuLaunchKernel, (CUfunction a, unsigned b, unsigned c, unsigned d, unsigned e, unsigned f, unsigned g,
        unsigned h, CUstream i, void** j, void** k), (a, b, c, d, e, f, g, h, i, j, k))
+DEFINE(cuTensorMapEncodeTiled, (CUtensorMap* a, CUtensorMapDataType b, cuuint32_t c, void* d, const cuuint64_t* e,
+       const cuuint64_t* f, const cuuint32_t* g, const cuuint32_t* h, CUtensorMapInterleave i, CUtensorMapSwizzle j,
+       CUtensorMapL2promotion k, CUtensorMapFloatOOBfill l), (a, b, c, d, e, f, g, h, i, j, k, l))
 DEFINE(cuGraphCreate, (CUgraph* a, unsigned b), (a, b), make(a))
 DEFINE(cuGraphDestroy, (CUgraph a), (a))
 DEFINE(cuGraphAddKernelNode, (CUgraphNode* a, CUgraph b, const CUgraphNode* c, size_t d,

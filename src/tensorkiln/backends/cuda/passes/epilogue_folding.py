@@ -31,7 +31,9 @@ def fold_epilogues(program: Program, target: Target) -> None:
     for step in program.steps:
         folder = _Folder(target, all_int8=all(value.op == "quantize" for value in step.values))
         if all(store.target.dtype.itemsize <= 2 for store in step.stores):
-            step.stores = [dataclasses.replace(s, value=rewrite(s.value, {}, _quick_gelu)) for s in step.stores]
+            step.stores = [
+                dataclasses.replace(s, value=rewrite(s.value, {}, _quick_gelu)) for s in step.stores
+            ]
         step.stores = [dataclasses.replace(store, value=folder.fold(store.value)) for store in step.stores]
         step.stores = [dataclasses.replace(store, value=_unrounded(store)) for store in step.stores]
 

@@ -1,7 +1,7 @@
 """Projection fusion: linear layers that read the same tensor, such as Q, K and V, become one GEMM.
 
-It is legal where each layer's epilogue is a scale and a bias for each column, and where attention or elementwise
-steps alone read the results. They then read their own columns of one buffer.
+It is legal where each layer's epilogue is a scale and a bias for each column, and where the results lead to
+one attention step, directly or through elementwise steps. Those then read their own columns of one buffer.
 """
 
 from __future__ import annotations

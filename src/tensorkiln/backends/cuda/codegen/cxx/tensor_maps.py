@@ -42,7 +42,7 @@ class Matrix:
         return Tiles(self.stored, sizes, (self.pitch, expr(VECTOR_BYTES)), (width, rows, 1))
 
     def permuted_tiles(self, rows: int, width: int, run: int) -> Tiles:
-        """Tiles whose rows are in the order of `column_of<run>`. The last coordinate counts 4 × `run` rows."""
+        """Tiles whose rows are in the order of `column_of<run>`. The last axis counts 4 × `run` rows."""
         if self.start != 0 or self.rows % (4 * run) != 0:
             raise InexpressibleError("the columns are not in whole groups")
         sizes = exprs((self.row_bytes, 2, 4, run // 2, self.rows // (4 * run)))

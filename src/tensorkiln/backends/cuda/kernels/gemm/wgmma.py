@@ -79,8 +79,8 @@ def instruction(dtype: DType, n: int) -> str:
 
 
 def instruction_on_registers(dtype: DType, n: int) -> str:
-    """An MMA whose left operand is in registers and whose right is transposed, and what packs those registers."""
-    count, kind = n // 2, "f16"
+    """An MMA whose left operand is in registers and whose right is transposed, and what packs the left."""
+    count, kind = n // 2, "bf16" if dtype == DType.BFLOAT16 else "f16"
     places = ", ".join(f"%{i}" for i in range(count))
     left = ", ".join(f"%{count + i}" for i in range(4))
     sums = ", ".join(f'"+f"(d[{i}])' for i in range(count))
