@@ -16,6 +16,7 @@ from tensorkiln.graph.floats import to_float32
 from tensorkiln.graph.fold import fold, in_memory, lift_constant
 from tensorkiln.graph.foreign import type_foreign
 from tensorkiln.graph.functions import inline_functions
+from tensorkiln.graph.fused_operators import expand_fused
 from tensorkiln.graph.plugins import PLUGINS, expand_plugin, is_plugin
 from tensorkiln.graph.quantized_operators import expand_quantized
 from tensorkiln.graph.query import dims, is_op, is_read, rank
@@ -46,6 +47,7 @@ def clean(model: ir.Model) -> ir.Model:
             expand_plugin,
             expand_tensorrt_qdq,
             expand_quantized,
+            expand_fused,
             scalar_arguments,
         ),
         general=(type_foreign, expand_newer, fold),

@@ -194,7 +194,7 @@ def _worth_rounding(plan: PrecisionPlan, graph: ir.Graph) -> dict[ir.Value, bool
         for slot, value in enumerate(node.inputs):
             if value is None or value not in kernels or kind in SHAPE_READERS:
                 continue
-            needs_digits = (slot > 0 and kind in _SAMPLERS) or kind == "DynamicQuantizeLinear"
+            needs_digits = (slot > 0 and kind in _SAMPLERS) or kind in ("DynamicQuantizeLinear", "Sin", "Cos")
             if is_fp32(node) or needs_digits or (kind in _VIEWS and result in exact):
                 exact.add(value)
             leads_on = not (needs_digits or value.dtype in _INDICES or ahead_of_gemm.isdisjoint(node.outputs))

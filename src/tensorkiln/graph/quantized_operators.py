@@ -17,34 +17,16 @@ import onnx_ir as ir
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph.build import Builder
-from tensorkiln.graph.query import QDQ, attribute, constant, dims, is_read, operand, rank, required
+from tensorkiln.graph.fused_operators import CONTRIB, UnfitError, embedding, need, packed_attention, restate
+from tensorkiln.graph.query import QDQ, attribute, constant, operand, rank, required
 from tensorkiln.graph.stored_weights import WEIGHT_TYPE
 from tensorkiln.graph.sweep import Replacement
-from tensorkiln.runtime.operators import find_operator
 
-CONTRIB = "com.microsoft"
 _FLOAT = int(ir.DataType.FLOAT)
 
 
-class _UnfitError(Exception):
-    pass
-
-
 def expand_quantized(node: ir.Node, b: Builder) -> Replacement:
-    """The user's own operator of the same name comes first."""
-    if node.domain not in ("", CONTRIB) or node.op_type not in QUANTIZED_OPERATORS:
-        return None
-    try:
-        return (
-            None if find_operator(node.domain, node.op_type) else QUANTIZED_OPERATORS[node.op_type](node, b)
-        )
-    except _UnfitError:
-        return None
-
-
-def _need(condition: object) -> None:
-    if not condition:
-        raise _UnfitError
+    return restate(node, b, QUANTIZED_OPERATORS) if node.domain in ("", CONTRIB) else None
 
 
 def _params(node: ir.Node, scale_slot: int, zero_slot: int, like: ir.Value) -> tuple[Any, Any]:
@@ -53,20 +35,20 @@ def _params(node: ir.Node, scale_slot: int, zero_slot: int, like: ir.Value) -> t
     if operand(node, zero_slot) is None and like.dtype is not None:
         zero = np.zeros((), like.dtype.numpy())
     if scale is None or zero is None or scale.dtype != np.float32 or max(scale.ndim, zero.ndim) > 1:
-        raise _UnfitError
-    _need(scale.size == zero.size or 1 in (scale.size, zero.size))
+        raise UnfitError
+    need(scale.size == zero.size or 1 in (scale.size, zero.size))
     scale, zero = np.broadcast_arrays(scale.squeeze(), zero.squeeze())
     return scale, zero
 
 
 def _real(node: ir.Node, b: Builder, slot: int, axis: int | None = None) -> ir.Value:
     """An input that its scale and zero point follow. They may vary only along `axis`."""
-    _need(operand(node, slot))
+    need(operand(node, slot))
     scale, zero = _params(node, slot + 1, slot + 2, required(node, slot))
-    _need(axis is not None or not scale.ndim)
+    need(axis is not None or not scale.ndim)
     integers = required(node, slot)
     if slot == 0 and attribute(node, "channels_last"):
-        _need(count := rank(integers) or 0)
+        need(count := rank(integers) or 0)
         integers = b("Transpose", integers, perm=[0, count - 1, *range(1, count - 1)])
     return b("DequantizeLinear", integers, scale, zero, axis=axis)
 
@@ -133,7 +115,7 @@ def _softmax(node: ir.Node, b: Builder) -> ir.Value:
     rows = b("Flatten", x, axis=attribute(node, "axis", -1)) if old else x
     y = _plain(node, b, [rows], opset=None, axis=-1 if old else attribute(node, "axis"))
     scale, zero = _params(node, 3, 4, required(node, 0))
-    _need(np.all((scale > 0) & (scale <= 1)))
+    need(np.all((scale > 0) & (scale <= 1)))
     y = b("Reshape", y, b("Shape", x), allowzero=1) if old else y
     return b("QuantizeLinear", y, np.float32(1) / np.floor(np.float32(1) / scale), zero)
 
@@ -147,7 +129,7 @@ def _fields(packed: Array, rows: int, bits: int, count: int) -> Array:
     """The first `count` numbers of each row, which lie from the low bits of each byte up."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     numbers = (packed.reshape(rows, -1, 1) >> shifts & (2**bits - 1)).reshape(rows, -1)
-    _need(numbers.shape[1] >= count)
+    need(numbers.shape[1] >= count)
     return np.asarray(numbers[:, :count], DType.UINT8 if bits == 8 else DType.UINT4)
 
 
@@ -155,13 +137,13 @@ def _matmul_nbits(node: ir.Node, b: Builder) -> ir.Value:
     """Each column's weights lie in blocks along K. Without zero points, they count from the middle level."""
     depth, columns, block, bits = (attribute(node, key, 4) for key in ("K", "N", "block_size", "bits"))
     packed, scales, zeros, order = (constant(operand(node, slot)) for slot in range(1, 5))
-    _need(all(value is None or value.const_value is not None for value in node.inputs[1:5]))
-    _need(bits in (2, 4, 8) and min(depth, columns, block) > 0)
-    _need(order is None or np.array_equal(order, np.arange(depth) // block))
+    need(all(value is None or value.const_value is not None for value in node.inputs[1:5]))
+    need(bits in (2, 4, 8) and min(depth, columns, block) > 0)
+    need(order is None or np.array_equal(order, np.arange(depth) // block))
     blocks = -(-depth // block)
     if packed is None or scales is None or scales.size != columns * blocks:
-        raise _UnfitError
-    _need(
+        raise UnfitError
+    need(
         all(each is None or (each.dtype == np.uint8 and not each.size % columns) for each in (packed, zeros))
     )
     levels = _fields(packed, columns, bits, depth)
@@ -181,10 +163,10 @@ def _gather_blocks(node: ir.Node, b: Builder) -> ir.Value:
     levels, scales, zeros = (constant(operand(node, slot)) for slot in (0, 2, 3))
     axis, block = attribute(node, "quantize_axis", 1), attribute(node, "block_size", 128)
     if levels is None or scales is None or (zeros is None and operand(node, 3) is not None):
-        raise _UnfitError
+        raise UnfitError
     if levels.dtype == np.uint8:
         bits, (*lead, count) = attribute(node, "bits", 4), scales.shape
-        _need(bits in (2, 4, 8) and axis % levels.ndim == len(lead) and levels.size)
+        need(bits in (2, 4, 8) and axis % levels.ndim == len(lead) and levels.size)
         rows = math.prod(lead)
         levels = _fields(levels, rows, bits, levels.shape[-1] * 8 // bits).reshape(*lead, -1)
         middle = np.full(scales.shape, 2 ** (bits - 1), levels.dtype)
@@ -197,7 +179,7 @@ def _gather_blocks(node: ir.Node, b: Builder) -> ir.Value:
 def _scaled_matmul(node: ir.Node, b: Builder, *inputs: ir.Value | None) -> ir.Value:
     """`inputs` are those of MatMulIntegerToFloat."""
     left, right, left_scale, right_scale, left_zero, right_zero, bias = inputs
-    _need(left_scale and left_scale.dtype == ir.DataType.FLOAT)
+    need(left_scale and left_scale.dtype == ir.DataType.FLOAT)
     sums = b.node("MatMulInteger", [left, right, left_zero, right_zero], name=node.name).outputs[0]
     y = b("Mul", b("Cast", sums, to=_FLOAT), b("Mul", left_scale, right_scale))
     return y if bias is None else b("Add", y, bias)
@@ -218,47 +200,17 @@ def _attention(node: ir.Node, b: Builder) -> Sequence[ir.Value]:
     x, weights, bias, scale, weight_scale, mask, zero, weight_zero, past = (
         operand(node, n) for n in range(9)
     )
-    plain = not (attribute(node, "do_rotary") or attribute(node, "unidirectional"))
-    _need(plain and past is None and not any(map(is_read, node.outputs[1:])))
-    _need(isinstance(columns := (dims(weights) or [None])[-1], int))
-    heads = attribute(node, "num_heads")
-    depth = int(columns or 0) // 3 // heads
+    need(past is None)
     packed = _scaled_matmul(node, b, x, weights, scale, weight_scale, zero, weight_zero, bias)
-    parts = b.node("Split", [packed], {"axis": 2, "num_outputs": 3}, outputs=3).outputs
-    query, key, value = (
-        b("Transpose", b("Reshape", part, [0, 0, heads, depth]), perm=order)
-        for part, order in zip(parts, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
-    )
-    scores = b("Mul", b("MatMul", query, key), attribute(node, "scale") or depth**-0.5)
-    if mask is not None:
-        lengths = rank(mask) == 1 and dims(mask) == (dims(x) or ())[:1]
-        _need(lengths or rank(mask) == 2)
-        mask = b("Cast", mask, to=int(ir.DataType.INT64))
-        seen = (
-            b("Less", _positions(b, packed), b("Unsqueeze", mask, [1])) if lengths else b("Greater", mask, 0)
-        )
-        penalty = b("Where", seen, 0.0, attribute(node, "mask_filter_value", -10000.0))
-        scores = b("Add", scores, b("Unsqueeze", penalty, [1, 2]))
-    y = b("Transpose", b("MatMul", b("Softmax", scores, axis=-1), value), perm=[0, 2, 1, 3])
-    return [b("Reshape", y, [0, 0, heads * depth])]
-
-
-def _positions(b: Builder, tokens: ir.Value) -> ir.Value:
-    return b("Range", 0, b("Gather", b("Shape", tokens), 1), 1)
+    return packed_attention(node, b, packed, mask)
 
 
 def _embedding(node: ir.Node, b: Builder) -> Sequence[ir.Value]:
-    """The sum of the embeddings of word, position and segment, normalized; and each sequence's length."""
-
-    def table(slot: int, rows: ir.Value | None = None) -> ir.Value:
+    def table(slot: int, rows: ir.Value | None) -> ir.Value:
         levels = required(node, slot) if rows is None else b("Gather", node.inputs[slot], rows)
         return b("DequantizeLinear", levels, *_params(node, slot + 6, slot + 11, required(node, slot)))
 
-    words, segments, mask = required(node, 0), operand(node, 1), operand(node, 7)
-    total = b("Add", table(2, words), table(3, _positions(b, words)))
-    total = total if segments is None else b("Add", total, table(4, segments))
-    y = b("LayerNormalization", total, table(5), table(6), epsilon=attribute(node, "epsilon", 1e-12))
-    return [y, b("ReduceSum", b("Sub", words, words) if mask is None else mask, [1], keepdims=0)]
+    return embedding(node, b, table)
 
 
 QUANTIZED_OPERATORS: dict[str, Callable[[ir.Node, Builder], Replacement]] = {

@@ -100,13 +100,14 @@ class Assembler:
         launches = []
         for choice in self._choices[step]:
             args = [self._argument(arg, numbers) for arg in choice.candidate.arguments]
+            limits = [Formula("<=", (self._size(size), most)) for size, most in choice.up_to.items()]
             launches.append(
                 Launch(
                     self.kernels.setdefault(choice.kernel, len(self.kernels)),
                     self._size(choice.candidate.blocks),
                     (*args, *[Null()] * choice.candidate.kernel.nulls),
                     choice.candidate.tactic,
-                    1 if choice.up_to is None else Formula("<=", (self._size(step.size), choice.up_to)),
+                    _joined("*", limits or [1]),
                     choice.candidate.persistence,
                 )
             )

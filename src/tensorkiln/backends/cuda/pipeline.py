@@ -26,6 +26,7 @@ from tensorkiln.backends.cuda.passes.epilogue_folding import fold_epilogues
 from tensorkiln.backends.cuda.passes.fusion import alternate_directions, fuse_epilogues
 from tensorkiln.backends.cuda.passes.memory_planning import Arena, fit_arena, refusal
 from tensorkiln.backends.cuda.passes.projection_fusion import fuse_projections
+from tensorkiln.backends.cuda.passes.row_fusion import fuse_rows
 from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_siblings
 from tensorkiln.backends.cuda.targets import Target, find_target, require_formats
 from tensorkiln.backends.dump import Dump
@@ -45,6 +46,7 @@ from tensorkiln.options import BuildOptions
 PASSES: tuple[Callable[[Program, Target], None], ...] = (
     elide_copies,
     fuse_epilogues,
+    fuse_rows,  # after fusion, which leaves a reduction with its whole formula
     fuse_siblings,  # after fusion, so that it takes only the steps that are left
     fuse_dual_gemms,  # after fusion, which brings the sum of the two into one's epilogue
     fold_epilogues,  # late, since it hides the scales and zero points that the others look for

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.graph.rules import activations as act
-from tensorkiln.graph.rules import layers, movement, noops, norms, sequences, upsample
+from tensorkiln.graph.rules import attention, layers, movement, noops, norms, sequences, upsample
 from tensorkiln.graph.sweep import Rule
 
 RULES: dict[str, tuple[Rule, ...]] = {
@@ -29,7 +29,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "Gemm": (layers.plain_gemm,),
     "Identity": (noops.identity,),
     "LpPool": (layers.explicit_padding,),
-    "MatMul": (layers.matmul_to_gemm,),
+    "MatMul": (layers.matmul_to_gemm, attention.scale_the_scores),
     "Max": (noops.single_operand, noops.constant_to_the_right, act.bound, act.leaky_relu),
     "MaxPool": (noops.unread_outputs, layers.explicit_padding, layers.round_down, layers.fold_pad),
     "Mean": (noops.single_operand,),

@@ -1,4 +1,4 @@
-"""Tactic selection: picks a compiled kernel for each step, and for each range of batch sizes."""
+"""Tactic selection: picks a compiled kernel for each step, and for each range of batch sizes and lengths."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tensorkiln.backends.cuda.autotune.tuner import Autotuner
 from tensorkiln.backends.cuda.codegen.kernel import Candidate, KernelText
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.compile.disk_space import require_disk_space
-from tensorkiln.backends.cuda.ir.index import Dim
-from tensorkiln.backends.cuda.ir.steps import Gemm, Step
+from tensorkiln.backends.cuda.ir.index import Dim, Expr, expr
+from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Step
 from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Stored
 from tensorkiln.backends.cuda.kernels.families import candidates
 from tensorkiln.backends.cuda.targets import Target
@@ -23,6 +23,7 @@ from tensorkiln.engine.errors import BuildError
 from tensorkiln.engine.progress import Progress
 
 _BATCHES = (1, 8, 64)
+_APART = 4  # the factor from one size that has its own tactic to the next
 _TIMED = {True: 18, False: 4}  # tactics that are timed, for a GEMM and for any other step
 # Many distinct GEMMs share this number of tactics, down to 8 each. Those after them gain about 1% together.
 _ALL_TIMED, _FEWEST_TIMED = 450, 8
@@ -32,11 +33,11 @@ _WAVE = 2  # steps that are tuned between two looks at the deadline
 
 @dataclass(frozen=True)
 class Choice:
-    """A run takes the first choice of a step whose `up_to` is None, or at least the step's size."""
+    """A run takes the first choice of a step for which no size in `up_to` is above its limit."""
 
     candidate: Candidate
     kernel: Kernel
-    up_to: int | None
+    up_to: Mapping[Expr, int]
 
 
 @dataclass
@@ -78,34 +79,62 @@ def select(
         for task in undecided:
             task.chosen = next(iter(_usable(task, kernels, target)), None)
     choices: dict[Step, list[Choice]] = {step: [] for step in steps}
-    for task, following in zip(tasks, [*tasks[1:], None], strict=False):
+    for task in tasks:
         if task.chosen is None:
             require_disk_space(task.failure)
             raise BuildError(
                 f"No kernel for {task.step.label} could be made for {target.name}: {task.failure}",
                 hint="Try a newer Triton, or build for the CPU. Please report this.",
             )
-        up_to = None
-        if following is not None and following.step is task.step:
-            if following.chosen is not None and following.chosen[0].kernel == task.chosen[0].kernel:
-                continue
-            up_to = math.isqrt(task.step.size.evaluate(task.dims) * task.step.size.evaluate(following.dims))
-        choices[task.step].append(Choice(*task.chosen, up_to))
+    for step, own in itertools.groupby(tasks, key=lambda task: task.step):
+        for length, same_length in _ranges(list(own), _length(step)):
+            for size, (task, *_) in _ranges(same_length, step.size):
+                assert task.chosen is not None
+                choices[step].append(Choice(*task.chosen, length | size))
     return choices
 
 
+def _length(step: Step) -> Expr:
+    """Attention's best tile depends on its number of keys. For the others, only the size counts."""
+    return step.key.extent if isinstance(step, Attention) else expr(0)
+
+
+def _ranges(tasks: list[_TuningTask], size: Expr) -> Iterator[tuple[dict[Expr, int], list[_TuningTask]]]:
+    """The tasks for each value of a rising `size`, with the limit up to which that value is the nearest.
+
+    A value is left out if the next has chosen the same one kernel.
+    """
+    groups = [(at, list(own)) for at, own in itertools.groupby(tasks, lambda task: size.evaluate(task.dims))]
+    for (at, own), (following, later) in itertools.pairwise(groups):
+        if len({task.chosen[0].kernel for task in own + later if task.chosen}) > 1:
+            yield {size: math.isqrt(at * following)}, own
+    yield {}, groups[-1][1]
+
+
 def _sizes(step: Step, batches: Sequence[Dim]) -> list[dict[str, int]]:
-    """The usual dimensions, and batches far from the usual one, smallest first."""
-    dim = next((dim for dim in batches if dim in step.size.leaves), None)
-    if dim is None:
-        return [{}]
-    sizes = [dim.usual]
+    """The usual dimensions, and batches and lengths far from the usual ones, smallest first.
+
+    A sequence's length is a step's only other dynamic dimension, if it has a range.
+    """
+    dynamic = {leaf for leaf in (step.size * (_length(step) + 1)).leaves if type(leaf) is Dim}
+    batch, others = next((dim for dim in batches if dim in dynamic), None), dynamic.difference(batches)
+    wanted = {} if batch is None else {batch: [batch.usual, *_BATCHES]}
+    if len(others) == 1 and math.isfinite((length := others.pop()).high):
+        wanted = {length: [int(length.usual * _APART**power) for power in (0, -1, 1, -2, 2)], **wanted}
     tensors: list[Stored] = step.reads() + step.writes()
-    for size in (int(min(max(batch, dim.low), dim.high)) for batch in _BATCHES):
-        fits = all(stored.nbytes.evaluate({dim.name: size}) < MOST_ELEMENTS // 4 for stored in tensors)
-        if fits and all(max(size, other) >= 4 * min(size, other) for other in sizes):
-            sizes.append(size)
-    return [{dim.name: size} for size in sorted(sizes)]
+
+    def is_near(size: Expr, dims: Mapping[str, int], other: Mapping[str, int]) -> bool:
+        low, high = sorted((size.evaluate(dims), size.evaluate(other)))
+        return high < _APART * low or high == low
+
+    found: list[dict[str, int]] = []
+    for sizes in itertools.product(*wanted.values()):
+        dims = {dim.name: int(min(max(n, dim.low), dim.high)) for dim, n in zip(wanted, sizes, strict=True)}
+        fits = all(stored.nbytes.evaluate(dims) < MOST_ELEMENTS // 4 for stored in tensors)
+        is_new = not any(is_near(step.size, dims, d) and is_near(_length(step), dims, d) for d in found)
+        if not found or (fits and is_new):
+            found.append(dims)
+    return sorted(found, key=lambda dims: (_length(step).evaluate(dims), step.size.evaluate(dims)))
 
 
 def _usable(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import ClassVar, TypeAlias
 
-from tensorkiln.backends.cuda.ir.index import Expr, Index, Var, expr, exprs, extent_of
+from tensorkiln.backends.cuda.ir.index import Expr, Index, Var, expr, exprs, extent_of, highest
 from tensorkiln.backends.cuda.ir.scalar import Scalar, literal, loads, node, position, walk
 from tensorkiln.backends.cuda.ir.storage import Stored, holders
 from tensorkiln.engine.dtypes import DType
@@ -95,6 +95,11 @@ class Step:
 def _runs_along(store: Store, axis: Var) -> bool:
     inner = store.target.order[-1]
     return store.index[inner].atom == axis and store.target.shape[inner] == axis.extent and not store.limits
+
+
+def fits_a_row(length: Expr) -> bool:
+    """Whether a block can hold so long a row. It takes room for the longest, so that must not be far off."""
+    return 1 < highest(length) <= min(max(8 * length.usual, 1024), 8192)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.codegen.triton.source import Source
 from tensorkiln.backends.cuda.codegen.triton.tile import Tile, side
-from tensorkiln.backends.cuda.ir.index import Var, bound, extents, power_of_two, tile_count
+from tensorkiln.backends.cuda.ir.index import Var, extents, highest, power_of_two, tile_count
 from tensorkiln.backends.cuda.ir.steps import Map
 from tensorkiln.backends.cuda.kernels.access import narrowest, offsets, run_together
 from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
@@ -73,9 +73,7 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
     m, n = extents(dims, rows, columns)
     least = 16 if any(stored.shape != stored.room for stored in step.writes()) else 1
     if step.row is not None:
-        longest = bound(step.row.extent, upper=True)
-        assert longest is not None
-        width = max(power_of_two(longest.usual), least)
+        width = max(power_of_two(int(highest(step.row.extent))), least)
         shapes = [(max(area // width, 1), width) for area in (1024, 2048, 4096, 512)]
         return list(dict.fromkeys(Tactic(*shape, min(max(width // 512, 4), 16)) for shape in shapes))
     costs = {}

@@ -12,6 +12,7 @@ from tensorkiln.backends.cuda.ir.storage import inside
 from tensorkiln.backends.cuda.lowering.builder import Builder
 
 _MOST_VALUES = 24  # that a mask may compute for each score
+_CHEAP = frozenset({"load", "within", "select", "cast", "and", "or", "xor", "add", "sub", "mul", "eq", "ne"})
 
 
 def with_masks_inlined(builder: Builder, score: Scalar, row: Var, key: Var) -> Scalar:
@@ -29,7 +30,8 @@ def with_masks_inlined(builder: Builder, score: Scalar, row: Var, key: Var) -> S
             return value
         formula = rewrite(formula, {}, rule)
         read = sum(each.stored.nbytes.usual for each in loads(formula) if is_square(each))
-        is_short = sum(map(is_square, walk(formula))) <= _MOST_VALUES
+        ops = [each.op for each in walk(formula) if is_square(each)]
+        is_short = len(ops) <= _MOST_VALUES and _CHEAP.issuperset(ops)
         return formula if is_short and read < value.stored.nbytes.usual else value
 
     return rewrite(score, {}, rule)

@@ -234,8 +234,10 @@ def _in_order(axes: tuple[Var, ...], target: Stored) -> tuple[Var, ...]:
 
 
 def _largest_load(value: Scalar) -> Scalar | None:
-    """Constants count only where they are gathered from, as a table of embeddings is."""
-    varying = (load for load in loads(value) if load.stored.recipe is None or lookups_in(load.index))
+    """Constants count only where they are gathered from, as embeddings are, and then their indices do not."""
+    found = loads(value)
+    places = set(loads(*(lookup.value for load in found for lookup in lookups_in(load.index))))
+    varying = (x for x in found if x not in places and (x.stored.recipe is None or lookups_in(x.index)))
     return max(varying, key=lambda load: product(load.stored.shape).usual, default=None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from tensorkiln.backends.cuda.lowering.node import Node, lowers, readers_of
 from tensorkiln.backends.cuda.lowering.ops import conv_matmul
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, read
 from tensorkiln.engine.dtypes import DType
-from tensorkiln.graph.query import attribute, is_op, producer, scalar
+from tensorkiln.graph.query import attribute, integers, is_op, operand, producer, scalar
 
 _WIDEST = {DType.FLOAT16: 256, DType.BFLOAT16: 256, DType.FLOAT32: 128}
 
@@ -55,7 +56,19 @@ def _weights(value: ir.Value | None) -> _Weights | None:
         softmax = producer(given, "Softmax")
         return None if softmax is None else _Weights(softmax, empty_is_zero=True)
     inner = _weights(given)
+    if inner and inner.blank is None and _marks_empty_rows(test, inner.softmax):
+        return _Weights(inner.softmax, empty_is_zero=True)
     return _Weights(inner.softmax, test, inner.empty_is_zero) if inner and inner.blank is None else None
+
+
+def _marks_empty_rows(test: ir.Value | None, softmax: ir.Node) -> bool:
+    """Whether it is true where the bias of the scores is −∞ for every key, as in ONNX's own Attention."""
+    equal, scores = producer(test, "Equal"), producer(softmax.inputs[0], "Add")
+    largest = None if equal is None else producer(equal.inputs[0], "ReduceMax")
+    if equal is None or scores is None or largest is None or scalar(equal.inputs[1]) != -math.inf:
+        return False
+    along_keys = integers(operand(largest, 1)) == [-1] and attribute(largest, "keepdims", 1)
+    return bool(along_keys) and largest.inputs[0] in scores.inputs
 
 
 def _attention(node: Node, weights: _Weights) -> Tensor | None:

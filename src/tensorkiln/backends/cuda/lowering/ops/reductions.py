@@ -17,13 +17,13 @@ from tensorkiln.backends.cuda.ir.scalar import (
     select,
 )
 from tensorkiln.backends.cuda.ir.scalar import node as scalar_node
+from tensorkiln.backends.cuda.ir.steps import fits_a_row
 from tensorkiln.backends.cuda.lowering.broadcast import along, combine
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, replaced
 from tensorkiln.backends.cuda.lowering.window import over_window
 from tensorkiln.engine.dtypes import DType
 
-_LONGEST_ROW = 8192
 _SHORT = 8
 _PART = 1024
 
@@ -119,8 +119,7 @@ def _with_statistics(
     node: Node, x: Tensor, axes: Sequence[int], formula: Callable[[Tensor, Reducer], Tensor]
 ) -> Tensor:
     """Evaluates a formula that uses reductions of `x`: in one kernel when a row fits in a block."""
-    length = x.shape[axes[0]].number
-    if len(axes) == 1 and length is not None and 1 < length <= _LONGEST_ROW:
+    if len(axes) == 1 and fits_a_row(x.shape[axes[0]]):
 
         def in_row(op: str, y: Tensor) -> Tensor:
             return y.map(
