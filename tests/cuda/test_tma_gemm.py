@@ -75,3 +75,40 @@ def test_only_convolutions_that_are_matrix_products_are_offered(window, stride, 
     (step,) = (step for step in steps_of(model, "fp16", find_target("sm_90")) if step.macs != 0)
     found = dispatch.tactics(step, find_target("sm_90"), {})
     assert any(isinstance(tactic, sm90_tma.Tactic) for tactic in found) == offered
+
+
+def packed_swiglu(b, x):
+    gate, up = b.several(
+        2, "Split", b("Add", b("MatMul", x, noise(80, 192) / 9), noise(192)), axis=-1, num_outputs=2
+    )
+    return b("Mul", b("Mul", gate, b("Sigmoid", gate)), up)
+
+
+def swiglu(b, x):
+    gate = b("MatMul", x, noise(80, 96) / 9)
+    return b("Mul", b("Mul", gate, b("Sigmoid", gate)), b("MatMul", x, noise(96, 80).T / 9))
+
+
+def rotary(b, x):
+    heads = b("Reshape", b("Add", b("MatMul", x, noise(80, 192) / 9), noise(192)), [0, 0, 3, 64])
+    places = b("Cast", b("Range", 0, b("Gather", b("Shape", x), 1), 1), to=1)
+    angles = b("Mul", b("Unsqueeze", places, [1, 2]), np.tile(np.linspace(0.1, 1, 32, dtype=np.float32), 2))
+    low, high = b.several(2, "Split", heads, axis=-1, num_outputs=2)
+    turned = b("Concat", b("Neg", high), low, axis=-1)
+    return b(
+        "Reshape",
+        b("Add", b("Mul", heads, b("Cos", angles)), b("Mul", turned, b("Sin", angles))),
+        [0, 0, 192],
+    )
+
+
+@pytest.mark.parametrize("layer", [packed_swiglu, swiglu, rotary])
+def test_gates_and_rotary_embeddings_are_in_the_epilogue(where, layer):
+    x = noise(3, 70, 80)
+    model = model_of(
+        lambda b, x: b("MatMul", (y := layer(b, x)), noise(y.shape[-1], 64) / 9), (x, [3, "l", 80])
+    )
+    with taking(Tactic(2, 1, 64, ping_pong=True, row_blocks=2)), running(model, "fp16") as call:
+        np.testing.assert_allclose(call(x)[0], on_onnx_runtime(model, x)[0], atol=2e-2)
+        ends = [task.macs != 0 for task in tasks(call.plan)]
+    assert ends[-2:] == [True, True] and sum(ends) == 2

@@ -15,6 +15,7 @@ import triton.language as tl
 from triton.runtime import JITFunction, interpreter
 
 from tensorkiln.backends.cuda.compile import compiler
+from tensorkiln.backends.cuda.kernels.attention import sm90_flash
 from tensorkiln.backends.cuda.kernels.gemm import dispatch
 from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.dtypes import DType
@@ -164,6 +165,7 @@ def interpreted_gpu(**settings):
     with (
         mock.patch.object(compiler, "compile_kernels", as_text),
         mock.patch.object(dispatch, "_native", lambda *_: []),
+        mock.patch.object(sm90_flash, "tactics", lambda *_: []),
         mock.patch.object(JITFunction, "__call__", lambda self, *args, **named: self.fn(*args, **named)),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat),
         mock.patch.object(interpreter.InterpreterBuilder, "create_atomic_rmw", dense_atomic),

@@ -26,11 +26,11 @@ template <class S> requires requires { S::PING_PONG; } void run(const S& step) {
   typedef typename S::Operand T;
   for (int m = 0; m < step.row_tiles() * S::M; ++m)
     for (int run = 0; run < S::COLUMN_TILES * S::N / S::V; ++run) {
-      typename S::Sum sums[S::V] = {};
-      for (int e = 0; e < S::V; ++e)
-        for (int byte = 0; byte < step.chunks() * 128; byte += sizeof(T))
+      typename S::Sum sums[S::PRODUCTS * S::V] = {};
+      for (int e = 0; e < S::PRODUCTS * S::V; ++e)
+        for (int byte = 0; byte < S::MAIN_CHUNKS * 128; byte += sizeof(T))
           sums[e] += typename S::Sum(step.left_map()->template at<T>(byte, m, step.left_start()) *
-                                     step.right_map()->template at<T>(byte, e % 2, run % 4, e / 2, run / 4));
+                                     step.right_map(e / S::V)->template at<T>(byte, e % 2, run % 4, e % S::V / 2, run / 4));
       finish(step, 0, m, run, sums);
     }
 }

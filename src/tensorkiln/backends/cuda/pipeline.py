@@ -25,6 +25,7 @@ from tensorkiln.backends.cuda.passes.dual_gemm import fuse_dual_gemms
 from tensorkiln.backends.cuda.passes.epilogue_folding import fold_epilogues
 from tensorkiln.backends.cuda.passes.fusion import alternate_directions, fuse_epilogues
 from tensorkiln.backends.cuda.passes.memory_planning import Arena, fit_arena, refusal
+from tensorkiln.backends.cuda.passes.pair_fusion import fuse_pairs
 from tensorkiln.backends.cuda.passes.projection_fusion import fuse_projections
 from tensorkiln.backends.cuda.passes.row_fusion import fuse_rows
 from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_siblings
@@ -48,6 +49,7 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     fuse_epilogues,
     fuse_rows,  # after fusion, which leaves a reduction with its whole formula
     fuse_siblings,  # after fusion, so that it takes only the steps that are left
+    fuse_pairs,  # after sibling fusion, which joins the two halves of a rotary embedding
     fuse_dual_gemms,  # after fusion, which brings the sum of the two into one's epilogue
     fold_epilogues,  # late, since it hides the scales and zero points that the others look for
     fuse_projections,  # after folding, which leaves each layer a scale and a bias

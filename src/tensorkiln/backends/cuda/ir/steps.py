@@ -183,6 +183,15 @@ class Gemm(Step):
         return (self.main,) if self.side is None else (self.main, self.side)
 
     @property
+    def is_linear_layer(self) -> bool:
+        """Whether it is one product, of the left operand and all of a constant with a row for each column."""
+        right, axes = self.main.right, self.columns + self.main.depth
+        if self.side or self.start or self.sliding or len(self.columns) > 1 or right.op != "load":
+            return False
+        is_whole = (right.index, right.stored.shape) == (exprs(axes), exprs(axis.extent for axis in axes))
+        return is_whole and right.stored.recipe is not None
+
+    @property
     def accumulator(self) -> DType:
         return DType.FLOAT32 if self.main.left.dtype.is_float else DType.INT32
 

@@ -11,7 +11,8 @@ from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
 # Only the C++ kernels have the registers for two accumulators. Those halve the tile, which pays only where
-# memory is the limit, and on Ampere only while the weights fit in shared memory.
+# memory is the limit, and on Ampere only while the weights fit in shared memory. Hopper's TMA kernel
+# loads the left operand of a gate such as SwiGLU once for both, so there any depth pays.
 MOST_DEPTH_BYTES = {"hopper": 768, "ampere": 256}
 
 
@@ -40,7 +41,8 @@ def _can_join(step: Gemm, other: Gemm, target: Target) -> bool:
     links = {load for load in step.loads() if load.stored is store.target}
     in_values = set(loads(*step.values)) - set(loads(*step.operands()))
     aligned = all(link.index == store.index for link in links) and links <= in_values
-    return aligned and depth * dtype.itemsize <= MOST_DEPTH_BYTES[target.native]
+    is_gate = target.native == "hopper" and step.main.left is other.main.left and other.is_linear_layer
+    return aligned and (is_gate or depth * dtype.itemsize <= MOST_DEPTH_BYTES[target.native])
 
 
 def _join(step: Gemm, other: Gemm) -> None:

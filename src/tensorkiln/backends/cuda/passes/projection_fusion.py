@@ -88,13 +88,9 @@ def _connected(
 
 
 def _projection(step: Gemm) -> _Projection | None:
-    (store, *others), right, (column, *more) = step.stores, step.main.right, step.columns
+    (store, *others), column = step.stores, step.columns[0]
     stored = store.target
-    if others or more or store.limits or step.side or step.start or step.sliding or stored.role != "scratch":
-        return None
-    if right.op != "load" or right.stored.recipe is None or right.index != exprs((column, *step.main.depth)):
-        return None
-    if right.stored.shape != exprs(axis.extent for axis in (column, *step.main.depth)):
+    if others or store.limits or stored.role != "scratch" or not step.is_linear_layer:
         return None
     axes = [axis for axis in stored.order if stored.shape[axis] != 1]
     outer = tuple(axis for axis in axes if column not in store.index[axis].leaves)

@@ -2,14 +2,17 @@
 //
 // The two blocks of a cluster have neighbouring tiles. Each loads half of the operand that they share, and multicasts it.
 // With S::PING_PONG, two consumer warpgroups have a tile each and take turns on the tensor cores, so that one's epilogue
-// runs during the other's MMAs. Otherwise all of them share a tile.
+// runs during the other's MMAs. Otherwise all of them share a tile. A dual GEMM's products share their left operand.
 #pragma once
 #include "tma.cuh"
 
 template <class S> struct Block {
   static constexpr int RUNS = S::N / (4 * S::V), CLUSTER = S::ROW_BLOCKS * S::COLUMN_BLOCKS;
   static constexpr int SHARERS = S::PING_PONG ? 1 : S::GROUPS;  // the warpgroups of one tile
-  static constexpr int ROWS = SHARERS * S::SLABS * 64, LEFT_BYTES = ROWS * 128, SLOT_BYTES = LEFT_BYTES + S::N * 128;
+  static constexpr int ROWS = SHARERS * S::SLABS * 64, LEFT_BYTES = ROWS * 128, SLOT_BYTES = LEFT_BYTES + S::PRODUCTS * S::N * 128;
+
+  // A finished run frees its accumulators. Where that makes room, the epilogue reads two runs for each that it finishes.
+  static constexpr int STRIDE = sizeof(typename S::Fetched) <= 4 * S::PRODUCTS * S::V ? 2 : 1;
 
   // Scales and biases wait in shared memory, for two tiles.
   struct alignas(16) Kept {
@@ -31,7 +34,7 @@ template <class S> struct Block {
   }
 
   INLINE void copy_operands() {
-    prefetch(step.left_map()), prefetch(step.right_map());
+    prefetch(step.left_map()), prefetch(step.right_map(0));
     int rank = blockIdx.x % CLUSTER;
     int row = rank % S::COLUMN_BLOCKS * (ROWS / S::COLUMN_BLOCKS), column = rank % S::ROW_BLOCKS * (S::N / S::ROW_BLOCKS);
     wait_for_inputs();
@@ -40,13 +43,14 @@ template <class S> struct Block {
     for (int number = blockIdx.x; number < step.tiles(); number += gridDim.x) {
       Tile tile = tile_of(number);
 #pragma unroll 1
-      for (int chunk = 0; chunk < step.chunks(); ++chunk) {
+      for (int chunk = 0; chunk < S::MAIN_CHUNKS; ++chunk) {
         uint32 to = memory + ring.slot * SLOT_BYTES;
         wait(ring.empty(), ring.parity ^ 1);
         expect(ring.full(), SLOT_BYTES);
         copy_tile<S::COLUMN_BLOCKS>(to + row * 128, step.left_map(), ring.full(), chunk * 128, tile.m + row, step.left_start());
-        copy_permuted_tile<S::ROW_BLOCKS>(to + LEFT_BYTES + column * 128, step.right_map(), ring.full(), chunk * 128,
-                                          (tile.n + column) / (4 * S::V));
+        UNROLL for (int p = 0; p < S::PRODUCTS; ++p)
+          copy_permuted_tile<S::ROW_BLOCKS>(to + LEFT_BYTES + (p * S::N + column) * 128, step.right_map(p), ring.full(), chunk * 128,
+                                            (tile.n + column) / (4 * S::V));
         ring.advance();
       }
     }
@@ -68,26 +72,27 @@ template <class S> struct Block {
   }
 
   // One group of MMAs stays in flight, so a slot is released one group late.
-  INLINE void multiply(Sums<S>& sums, int group, bool passes_turn) {
+  INLINE void multiply(Sums<S>* sums, int group, bool passes_turn) {
     uint32 last = 0;
 #pragma unroll 1
-    for (int chunk = 0; chunk < step.chunks(); ++chunk) {
+    for (int chunk = 0; chunk < S::MAIN_CHUNKS; ++chunk) {
       uint32 slot = memory + ring.slot * SLOT_BYTES;
       wait(ring.full(), ring.parity);
       begin_mmas();
-      multiply_tap<S>(sums, (slot + group % SHARERS * S::SLABS * 64 * 128) / 16, (slot + LEFT_BYTES) / 16, 0, chunk > 0);
+      UNROLL for (int p = 0; p < S::PRODUCTS; ++p)
+        multiply_tap<S>(sums[p], (slot + group % SHARERS * S::SLABS * 64 * 128) / 16, (slot + LEFT_BYTES + p * S::N * 128) / 16, 0, chunk > 0);
       commit_mmas();
-      if (S::PING_PONG && passes_turn && chunk == step.chunks() - 1) give_turn(group ^ 1);
+      if (S::PING_PONG && passes_turn && chunk == S::MAIN_CHUNKS - 1) give_turn(group ^ 1);
       wait_for_mmas<1>();
       if (chunk > 0) arrive_as_warp<CLUSTER>(last);
       last = ring.empty();
       ring.advance();
     }
-    wait_for_sums(sums);
+    UNROLL for (int p = 0; p < S::PRODUCTS; ++p) wait_for_sums(sums[p]);
     arrive_as_warp<CLUSTER>(last);
   }
 
-  INLINE void skip_tile() { ring.advance(step.chunks()), kepts.advance(); }
+  INLINE void skip_tile() { ring.advance(S::MAIN_CHUNKS), kepts.advance(); }
 
   // The first S::AHEAD runs of what the epilogue adds are read before the MMAs, and the others are brought into L2.
   INLINE void consume() {
@@ -106,18 +111,17 @@ template <class S> struct Block {
         UNROLL for (int i = 0; i < 2 * S::SLABS; ++i)
           if (j < S::AHEAD) step.fetch(0, row(i), run(j), fetched[j][i]);
           else if (j % 2 == S::AHEAD % 2) step.prefetch(0, row(i), run(j + lane % 2));
-      Sums<S> sums[1];
+      Sums<S> sums[S::PRODUCTS];
       if (S::PING_PONG && number >= gridDim.x) wait_for_turn(group);
-      multiply(sums[0], group, number + gridDim.x < step.tiles());
+      multiply(sums, group, number + gridDim.x < step.tiles());
       wait(kepts.full(), kepts.parity);
       UNROLL for (int j = 0; j < RUNS; ++j) {
         typename S::Columns columns = kept[(kepts.slot * RUNS + j) * 4 + lane % 4].columns;
         UNROLL for (int i = 0; i < 2 * S::SLABS; ++i) {
-          typename S::Sum own[S::V];
+          typename S::Sum own[S::PRODUCTS * S::V];
           sums_of_run<S>(own, sums, i, j);
           step.finish(0, row(i), run(j), own, columns, fetched[j][i]);
-          // The accumulators that are done with leave room to read further ahead.
-          UNROLL for (int next = S::AHEAD + 2 * j; next < S::AHEAD + 2 * j + 2; ++next)
+          UNROLL for (int next = S::AHEAD + STRIDE * j; next < S::AHEAD + STRIDE * (j + 1); ++next)
             if (next < RUNS) step.fetch(0, row(i), run(next), fetched[next][i]);
         }
       }

@@ -66,16 +66,19 @@ class Tactic:
 
 
 @memoized_by_step
-def _matrices(step: Gemm) -> tuple[Matrix, Matrix]:
-    if step.side is not None or extent_of(step.batch) != 1:
-        raise InexpressibleError("there is more than one product")
-    k = Var("k", extent_of(step.main.depth))
-    sides = []
-    for operand, axes in ((step.main.left, step.rows), (step.main.right, step.columns)):
+def _matrices(step: Gemm) -> list[Matrix]:
+    """The left operand, and the right one of each product."""
+    if extent_of(step.batch) != 1 or len({(each.left, each.depth) for each in step.products}) > 1:
+        raise InexpressibleError("there is more than one left operand")
+    k, found = Var("k", extent_of(step.main.depth)), []
+    for operand, axes in (
+        (step.main.left, step.rows),
+        *((each.right, step.columns) for each in step.products),
+    ):
         row = Var("row", extent_of(axes))
         places = {**delinearize(step.main.depth, expr(k)), **delinearize(axes, expr(row))}
-        sides.append(matrix_of(operand, places, row, k))
-    return sides[0], sides[1]
+        found.append(matrix_of(operand, places, row, k))
+    return found
 
 
 @memoized_by_step
@@ -88,18 +91,19 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
     problem, epilogue, costs = Problem(step, dims), _epilogue(step), {}
     if problem.depths[False][0] < _WIDTH:
         return []
-    for shape, cluster in itertools.product(_SHAPES, ((1, 1), (2, 1), (1, 2))):
-        tactic = Tactic(*shape, *cluster)
+    for (groups, slabs, n, ping_pong), cluster in itertools.product(_SHAPES, ((1, 1), (2, 1), (1, 2))):
+        tactic = Tactic(groups, slabs, n // problem.products, ping_pong, *cluster)
         in_pairs = math.ceil(problem.columns / tactic.n) % tactic.column_blocks == 0
         in_groups = tactic.n // tactic.row_blocks % (4 * epilogue.width) == 0
-        if in_pairs and in_groups and tactic.n < 2 * problem.columns and _ahead(tactic, epilogue) > 0:
+        if in_pairs and in_groups and tactic.n < 2 * problem.columns and _ahead(tactic, step) > 0:
             costs[tactic] = _cycles(tactic, problem, target)
     return ranked(costs, lambda tactic: (tactic.rows, tactic.n, tactic.ping_pong), 0.05)
 
 
-def _ahead(tactic: Tactic, epilogue: Epilogue) -> int:
+def _ahead(tactic: Tactic, step: Gemm) -> int:
     """How many runs of a residual the registers hold beside the accumulators. Under 1, they would spill."""
-    spare = registers(tactic.groups)[1] - tactic.slabs * tactic.n // 2 - epilogue.words(by_row=False) - 22
+    epilogue, sums = _epilogue(step), len(step.products) * tactic.slabs * tactic.n // 2
+    spare = registers(tactic.groups)[1] - sums - epilogue.words(by_row=False) - 22
     each = epilogue.words(by_row=True) * 2 * tactic.slabs
     return spare // each if each else int(spare >= 0)
 
@@ -107,7 +111,12 @@ def _ahead(tactic: Tactic, epilogue: Epilogue) -> int:
 def _cycles(tactic: Tactic, problem: Problem, target: Target) -> float:
     chunks = problem.chunks(tactic)
     mma = chunks * (tactic.rows / 16 * max(tactic.n / 2, 20 + tactic.n / 4) + 20)
-    copies = chunks * _WIDTH * (tactic.rows / tactic.column_blocks + tactic.n / tactic.row_blocks) / 40
+    copies = (
+        chunks
+        * _WIDTH
+        * (tactic.rows / tactic.column_blocks / problem.products + tactic.n / tactic.row_blocks)
+        / 40
+    )
     epilogue = tactic.rows * tactic.n * (problem.epilogue_instructions + 6) / 100 + 300
     loop = max(mma, copies) + 0.15 * copies
     waves = math.ceil(problem.tiles(tactic) * tactic.row_blocks / target.processors)
@@ -117,14 +126,13 @@ def _cycles(tactic: Tactic, problem: Problem, target: Target) -> float:
 
 
 def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
-    (left, right), tiled = _matrices(step), Tiled(step, tactic, 64, tactic.row_blocks)
+    (left, *rights), tiled = _matrices(step), Tiled(step, tactic, 64, tactic.row_blocks)
     epilogue, arguments, dtype = tiled.epilogue, tiled.arguments, step.main.left.dtype
-    maps = {
-        "left": left.tiles(tactic.rows // tactic.column_blocks, _WIDTH),
-        "right": right.permuted_tiles(tactic.n // tactic.row_blocks, _WIDTH, epilogue.width),
-    }
+    left_map = arguments.pointer(left.tiles(tactic.rows // tactic.column_blocks, _WIDTH))
+    box = tactic.n // tactic.row_blocks, _WIDTH, epilogue.width
+    right_maps = [arguments.pointer(right.permuted_tiles(*box)) for right in rights]
     kept = 2 * tactic.n // epilogue.width * (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16)
-    slot_bytes = (tactic.rows + tactic.n) * _WIDTH
+    slot_bytes = (tactic.rows + len(rights) * tactic.n) * _WIDTH
     slots = min((target.shared_bytes - _RESERVED - kept) // slot_bytes, _MOST_SLOTS)
     copying, multiplying = registers(tactic.groups)
     constants = tiled.constants | {
@@ -136,16 +144,14 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
         "SLOTS": slots,
         "KEPT_BYTES": kept,
         "CONSTANT_COLUMNS": epilogue.has_constant_columns,
-        "AHEAD": _ahead(tactic, epilogue),
+        "AHEAD": _ahead(tactic, step),
         "COPY_REGISTERS": copying,
         "PRODUCT_REGISTERS": multiplying,
     }
     members = [
         *tiled.members,
-        *(
-            function(f"auto {side}_map()", [f"return {arguments.pointer(tiles)};"])
-            for side, tiles in maps.items()
-        ),
+        function("auto left_map()", [f"return {left_map};"]),
+        function("auto right_map(int product)", [f"return product ? {right_maps[-1]} : {right_maps[0]};"]),
         *arguments.getters(left_start=left.start),
         instruction(dtype, tactic.n),
     ]

@@ -99,7 +99,9 @@ _FORMULAS: dict[str, Callable[[Scalar, Node], Scalar]] = {
 
 @lowers(*_UNARY)
 def unary(node: Node) -> Tensor:
-    return node.floats(0).map(lambda x: apply(_UNARY[node.op], x))
+    y = node.floats(0).map(lambda x: apply(_UNARY[node.op], x))
+    # The table of a rotary embedding reads no tensor, but is too dear to compute again for each head.
+    return node.builder.keep(y) if node.op in ("Sin", "Cos") and not y.sources else y
 
 
 @lowers(*_FORMULAS)
