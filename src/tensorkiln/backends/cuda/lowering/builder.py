@@ -85,8 +85,12 @@ class Builder:
     def round_to_half(self, tensor: Tensor, dtype: DType) -> Tensor:
         """What still waits in FP32 scratch memory is stored at once, so that fusion can drop that buffer."""
         tensor = tensor.map(lambda value: widen(cast(value, dtype)))
-        wide = any(stored.role == "scratch" and stored.dtype == DType.FLOAT32 for stored in tensor.sources)
-        return self.keep(tensor) if wide else tensor
+        wide = (each for each in tensor.sources if each.role == "scratch" and each.dtype == DType.FLOAT32)
+        return tensor if all(map(self._is_table, wide)) else self.keep(tensor)
+
+    def _is_table(self, stored: Stored) -> bool:
+        """Whether it is computed from positions and constants alone."""
+        return all(read.recipe for step in self._writers[stored] for read in step.reads())
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Computes the tensor into memory, laid out like the largest thing that it reads."""

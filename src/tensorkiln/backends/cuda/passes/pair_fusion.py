@@ -1,8 +1,8 @@
 """Pair fusion: a step that combines two columns of a GEMM's result moves into that GEMM's epilogue.
 
-That covers rotary embeddings, and gates such as SwiGLU whose two halves come from one matrix. The GEMM becomes a
-dual one of half the columns, so that a thread holds both. It is legal where the step reads each element once, and
-nothing else reads any. Only Hopper's TMA kernel loads the left operand once for both halves.
+That covers rotary embeddings, and gates such as SwiGLU whose two halves come from one matrix. The GEMM
+becomes a dual one of half the columns, so that a thread holds both. It is legal where the step reads each
+element once, and nothing else reads any. Only Hopper's TMA kernel loads the left operand once for both.
 """
 
 from __future__ import annotations
