@@ -95,11 +95,7 @@ def rotary(b, x):
     angles = b("Mul", b("Unsqueeze", places, [1, 2]), np.tile(np.linspace(0.1, 1, 32, dtype=np.float32), 2))
     low, high = b.several(2, "Split", heads, axis=-1, num_outputs=2)
     turned = b("Concat", b("Neg", high), low, axis=-1)
-    return b(
-        "Reshape",
-        b("Add", b("Mul", heads, b("Cos", angles)), b("Mul", turned, b("Sin", angles))),
-        [0, 0, 192],
-    )
+    return b("Add", b("Mul", heads, b("Cos", angles)), b("Mul", turned, b("Sin", angles)))
 
 
 @pytest.mark.parametrize("layer", [packed_swiglu, swiglu, rotary])
