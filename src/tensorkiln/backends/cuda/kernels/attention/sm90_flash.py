@@ -67,7 +67,9 @@ class _Operands:
 def _operands(step: Attention) -> _Operands:
     (row, column), (depth,), places = step.axes[-2:], step.qk.depth, batch_places(step)
     heads = (depth.extent.number, column.extent.number)
-    if step.value.dtype.itemsize != 2 or not all(head and head <= _WIDEST_HEAD for head in heads):
+    if step.value.dtype.itemsize != 2 or not step.qk.left.dtype.is_float:
+        raise InexpressibleError("it has no MMA for these types")
+    if not all(head and head <= _WIDEST_HEAD for head in heads):
         raise InexpressibleError("a head is too wide")
     if not never_negative(step.key.extent - 1) or is_counted(step.size):
         raise InexpressibleError("there may be no keys")
@@ -151,7 +153,7 @@ def write(step: Attention, tactic: Tactic, target: Target) -> Candidate:
         *_loading(arguments, "value", operands.value, tactic.keys, value_width),
         *_scoring(arguments, step, operands.terms),
         function("float scale()", [f"return {arguments.real(scale or 1)};"]),
-        instruction(dtype, tactic.keys),
+        instruction(step.qk.left.dtype, tactic.keys),
         instruction_on_registers(dtype, operands.value_bytes // 2),
     ]
     unit = Unit("sm90_flash", dtype, constants, members, 4 * (tactic.groups + 1), tactic.blocks, shared)
