@@ -78,6 +78,8 @@ def launches_of(driver, run):
     launches, buffers, kernel = [], {}, type(driver)._kernel
 
     def place(arg, size):
+        if size == 128:  # a tensor map starts with its address
+            return place(arg % 2**64, 8), arg >> 64
         memory = driver._find(arg) if size == 8 else None
         return (buffers.setdefault(memory.start, len(buffers)), arg - memory.start) if memory else arg
 
@@ -178,6 +180,32 @@ def test_compiled_plans_make_pythons_launches_and_give_its_bits(kiln, name):
     assert not driver.leaks()
 
 
+def test_tensor_maps_are_pythons_and_follow_an_input_that_moves(kiln):
+    from tests.support.native_on_host import native_on_host
+
+    def function(b, x):
+        x = b("Cast", x, to=1)
+        return b("MatMul", b("Softmax", b("MatMul", x, b("Transpose", x, perm=[0, 2, 1]))), x)
+
+    x = noise(2, 40, 32, dtype="float16")
+    model = ir.to_proto(model_of(function, (x, (2, "length", 32))))
+    with native_on_host() as driver:
+        with tk.build(model, precision="fp16", device="cuda", tune=False, check=False) as built:
+            content = built.to_bytes()
+        for length in (9, 40):
+            outputs, (launch,) = compare(kiln, driver, content, {"x0": x[:, :length].copy()})
+            assert any(isinstance(arg, tuple) and isinstance(arg[0], tuple) for arg in launch[-1])
+        with (
+            kiln.load(content, "cuda") as engine,
+            engine.context() as context,
+            contextlib.ExitStack() as stack,
+        ):
+            for sign in (1, -1):
+                buffer = stack.enter_context(cuda.Buffer.holding(cuda.find_device(0), sign * x))
+                context.set_input("x0", x, buffer.address)
+                np.testing.assert_array_equal(context.run({})["y0"], sign * outputs["y0"])
+
+
 @pytest.mark.parametrize("programmatic", [True, False])
 def test_empty_tasks_and_early_edges(kiln, driver, programmatic):
     driver.programmatic_edges = programmatic
@@ -261,6 +289,7 @@ def test_every_recipe_puts_numpys_bytes_on_the_gpu(kiln):
             if kind in numbers or "int8" in dtype:
                 weight = weight.then(str(kind), *numbers.get(kind, ()))
         weights.append(weight)
+    weights.append(dataclasses.replace(levels, rest=(levels.then("crop", 2, 7, 5), levels.then("flip", 1))))
     tasks = tuple(Task((), (Launch(0, i + 1, (Pointer(2 + i),)),), ()) for i in range(len(weights)))
     segment = dataclasses.replace(toy_plan.diamond(store), constants=tuple(weights), tasks=tasks)
     with np.errstate(over="ignore"):

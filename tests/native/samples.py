@@ -10,7 +10,16 @@ import numpy as np
 
 import tensorkiln as tk
 from tensorkiln.engine.cpu_plan import CpuPlan, OperatorCall, Session
-from tensorkiln.engine.cuda_plan import CpuSegment, Kernel, Launch, Persistence, Pointer, Port, Task
+from tensorkiln.engine.cuda_plan import (
+    CpuSegment,
+    Kernel,
+    Launch,
+    Persistence,
+    Pointer,
+    Port,
+    Task,
+    TensorMap,
+)
 from tensorkiln.engine.file import engine_parts, frame
 from tensorkiln.engine.layers import Layer
 from tensorkiln.engine.schema import ShapeRange
@@ -65,12 +74,13 @@ def engine_with_every_field():
     call = OperatorCall("own", "mine", "Own", ("y",), ("z",), ("",), {"a": 1}, {"c": weight}, {"t": weight})
     graph = dataclasses.replace(toy_gpu_engine().graph, weights={"unused": recipe})
     on_cpu = CpuPlan((Session(graph, graph, graph.model), call), ("z",), (layer,), 64)
-    launch = Launch(2, "n", (Pointer(0),), "own", Formula("==", ("n", 2)), Persistence(2, 4))
+    tiles = TensorMap(0, (16, "n"), (16,), (32, 8))
+    launch = Launch(2, "n", (Pointer(0), tiles), "own", Formula("==", ("n", 2)), Persistence(2, 4))
     diamond = toy_plan.diamond(store)
     gpu = dataclasses.replace(
         diamond,
         outputs=(Port("y", "float32", ("n", 4), (0, -1)), Port("sizes", "int32", (1,))),
-        constants=(recipe,),
+        constants=(dataclasses.replace(recipe, rest=(recipe,)),),
         tasks=(*diamond.tasks, Task(("last",), (launch,), (4,), precision="fp16")),
         late_conditions=("No row was found.",),
         ceiling=1 << 20,

@@ -103,5 +103,8 @@ def load_kernel(image, name):
 def native_on_host(target="sm_90"):
     if shutil.which("g++") is None:
         pytest.skip("needs g++")
-    with mock.patch.object(compiler, "compile_kernels", as_text), FakeDriver(load_kernel, target=target):
-        yield
+    with (
+        mock.patch.object(compiler, "compile_kernels", as_text),
+        FakeDriver(load_kernel, target=target) as driver,
+    ):
+        yield driver

@@ -153,7 +153,11 @@ def _check_weight(weight: Weight, tensors: Mapping[str, Array]) -> tuple[tuple[i
             math.prod(after) <= max(_MAX_PADDED_ELEMENTS, _MAX_PADDING * stored.size),
             f"a weight of shape {stored.shape} is padded to {after}",
         )
-        shape, dtype = after, {"cast": step.dtype, "decode": decoded}.get(step.kind, dtype)
+        toggled = "uint8" if dtype == "int8" else "int8"
+        shape, dtype = (
+            after,
+            {"cast": step.dtype, "decode": decoded, "toggle_sign": toggled}.get(step.kind, dtype),
+        )
     _require(len(weight.rest) <= _MAX_PARTS, f"a weight has {len(weight.rest)} further parts")
     for part in weight.rest:
         _require(not part.rest, "a part of a weight has parts")
