@@ -17,9 +17,9 @@ pytestmark = [pytest.mark.heavy, pytest.mark.skipif(not nvrtc.installed(), reaso
 
 LOWEST = np.finfo(np.float32).min
 TACTICS = [
-    Tactic(2, 1, 64, overlap=True, turns=True),
-    Tactic(3, 1, 48, overlap=False, turns=True),
-    Tactic(1, 2, 32, overlap=True, turns=False),
+    Tactic(2, 1, 64, overlap=True),
+    Tactic(3, 1, 48, overlap=False),
+    Tactic(1, 2, 32, overlap=True),
 ]
 
 

@@ -9,7 +9,7 @@ from tensorkiln.backends.cpu.builder import CpuBuilder
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.encoding import encode
 from tensorkiln.graph.edit import remove, take_over
-from tensorkiln.graph.quantized_operators import CONTRIB
+from tensorkiln.graph.fused_operators import CONTRIB
 from tensorkiln.graph.query import (
     attribute,
     constant,

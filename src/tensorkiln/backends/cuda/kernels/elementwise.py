@@ -74,7 +74,9 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
     least = 16 if any(stored.shape != stored.room for stored in step.writes()) else 1
     if step.row is not None:
         width = max(power_of_two(int(highest(step.row.extent))), least)
-        shapes = [(max(area // width, 1), width) for area in (1024, 2048, 4096, 512)]
+        is_large = m * n >= 16384 * target.processors  # then more rows at once keep more loads in flight
+        areas = (4096, 8192, 2048, 1024) if is_large else (1024, 2048, 4096, 512)
+        shapes = [(max(area // width, 1), width) for area in areas]
         return list(dict.fromkeys(Tactic(*shape, min(max(width // 512, 4), 16)) for shape in shapes))
     costs = {}
     heavy = len(step.loads()) > 6

@@ -84,6 +84,18 @@ def _attention(make: _Layers, q: ir.Value, k: ir.Value, v: ir.Value) -> ir.Value
     return make.b("MatMul", make.b("Softmax", make.b("Mul", scores, 0.125)), v)
 
 
+def _self_attention(make: _Layers, x: ir.Value) -> ir.Value:
+    """Large enough for Hopper's TMA kernels, and with a causal mask."""
+    b, x = make.b, make.activation(x)
+    q, k, v = (b("MatMul", x, make.weights((256, 64), 256 * terms)) for terms in (8, 7, 1))
+    scores = b(
+        "Add",
+        b("MatMul", q, b("Transpose", k, perm=[0, 2, 1])),
+        np.triu(np.full((150, 150), -np.inf, np.float32), 1),
+    )
+    return b("MatMul", b("Softmax", scores), v)
+
+
 def _normalization(make: _Layers, x: ir.Value) -> ir.Value:
     return make.b("Softmax", make.b("LayerNormalization", make.b("Erf", x), _noise((200,), 1)))
 
@@ -110,6 +122,7 @@ CASES = (
     Case("depthwise convolution", "int8", _depthwise, [(2, 40, 9, 11)]),
     *(Case("matrix product", each, _matmul, [(150, 1000)]) for each in ("int8", "fp8", "fp16", "bf16")),
     Case("attention", "fp16", _attention, [(1, 2, 70, 64), (1, 2, 90, 64), (1, 2, 90, 64)]),
+    Case("self-attention", "fp16", _self_attention, [(19, 150, 256)]),
     Case("layer norm and softmax", "fp32", _normalization, [(9, 200)]),
     Case("long reduction", "fp32", _reduction, [(3, 40001)]),
     Case("atomic scatter", "fp32", _scatter, [(300,)]),

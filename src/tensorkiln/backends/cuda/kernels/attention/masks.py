@@ -33,7 +33,9 @@ class Masks:
 @memoized_by_step
 def masks_of(step: Attention) -> Masks:
     row, key = step.axes[-2], step.key
-    firsts, lasts, inside = [], [], {}
+    firsts: list[Expr] = []
+    lasts: list[Expr] = []
+    inside = {}
     for limit in dict.fromkeys(
         at for value in walk(step.score) if value.op == "within" for at in value.index
     ):
@@ -77,7 +79,7 @@ def _assuming(score: Scalar, holds: Mapping[Expr, bool]) -> Scalar:
             return folded(value)
         if not all(holds.get(limit, True) for limit in value.index):
             return value.args[1]
-        return within((limit for limit in value.index if limit not in holds), *value.args)
+        return within((limit for limit in value.index if limit not in holds), value.args[0], value.args[1])
 
     return rewrite(score, {}, rule)
 

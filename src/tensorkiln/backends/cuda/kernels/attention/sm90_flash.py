@@ -27,6 +27,7 @@ from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.cuda_plan import Persistence
 
 _WIDEST_HEAD = 128
+_SHAPES = ((1, 2), (2, 1), (2, 2), (3, 1))  # consumer warpgroups, and blocks on an SM
 _MOST_TERMS = 2
 _RESERVED = 1280  # to align the ring buffers, and for their barriers
 _STAGED_BYTES = 4 * 8 * 40 * 4  # for the outputs of one warpgroup
@@ -40,11 +41,14 @@ class Tactic:
     blocks: int
     keys: int
     overlap: bool
-    turns: bool
+
+    @property
+    def turns(self) -> bool:
+        """Whether the warpgroups take turns on the tensor cores. Two blocks on an SM drift apart unaided."""
+        return self.blocks == 1
 
     def __str__(self) -> str:
-        kinds = " overlap" * self.overlap + " turns" * self.turns
-        return f"attention {64 * self.groups}x{self.keys} tma b{self.blocks}{kinds}"
+        return f"attention {64 * self.groups}x{self.keys} tma b{self.blocks}" + " overlap" * self.overlap
 
 
 @dataclass(frozen=True)
@@ -83,21 +87,33 @@ def tactics(step: Attention, target: Target, dims: Mapping[str, int]) -> list[Ta
     operands, costs = _operands(step), {}
     batch, rows, keys = extents(dims, step.batch, step.rows, [step.key])
     sizes = {round_up(math.ceil(keys / math.ceil(keys / most)), 16) for most in (64, 96, 128, 176, 208, 256)}
-    shapes = ((1, 2), (1, 3), (2, 1), (2, 2), (3, 1))
-    for (groups, blocks), n, overlap, turns in itertools.product(shapes, sizes, (False, True), (False, True)):
-        tactic, alone = Tactic(groups, blocks, n, overlap, turns), step.key.extent.number == keys <= n
-        held = n // 2 + (n // 4) * overlap + operands.value_bytes // 4 * (not alone)
-        if held + 28 > registers(groups, blocks)[1] or n // 2 + 26 > 512 // (blocks * (groups + 1)) // 8 * 8:
-            continue
-        if (turns and groups == 1) or (overlap and keys <= n) or _slots(tactic, operands, target)[0] < 2:
-            continue
-        tiles, passes = batch * math.ceil(rows / (64 * groups)), math.ceil(keys / n)
-        at_once = min(math.ceil(tiles / target.processors), blocks)
-        waves = math.ceil(tiles / (target.processors * blocks))
-        busy = passes * n * max(4, (operands.key_bytes + operands.value_bytes) / 64) + 100
-        latency = busy * (2.2 if overlap else 2.7) + passes * 250 + 600
-        costs[tactic] = waves * (max(at_once * groups * busy, latency) + 0.3 * latency)
-    return ranked(costs, lambda tactic: (tactic.groups, tactic.blocks), 0.05)
+    for (groups, blocks), n in itertools.product(_SHAPES, sizes):
+        alone = step.key.extent.number == keys <= n  # the scores are then gone before the sums start
+        spare = registers(groups, blocks)[1] - n // 2 - operands.value_bytes // 4 * (not alone) - 28
+        tactic = Tactic(groups, blocks, n, overlap=keys > n and spare >= n // 4)
+        # ptxas wants the accumulators of one `wgmma` to fit in an even share of the registers.
+        fits = spare >= 0 and n // 2 + 26 <= 512 // (blocks * (groups + 1)) // 8 * 8
+        if fits and _slots(tactic, operands, target)[0]:
+            seen = _keys_seen(step, 64 * groups, dims)
+            costs[tactic] = _cycles(tactic, operands, batch * math.ceil(rows / (64 * groups)), seen, target)
+    return ranked(costs, lambda tactic: (tactic.groups, tactic.blocks), 0.06)
+
+
+def _keys_seen(step: Attention, height: int, dims: Mapping[str, int]) -> int:
+    """By the middle tile of so many rows."""
+    masks, (rows, keys) = masks_of(step), extents(dims, step.rows, [step.key])
+    low, high = ({step.rows[0]: expr(row)} for row in ((rows - height) // 2, (rows + height) // 2))
+    first = max([0, *(edge.substitute(low).evaluate(dims) for edge in masks.firsts)])
+    return max(min([keys, *(edge.substitute(high).evaluate(dims) for edge in masks.lasts)]) - first, 1)
+
+
+def _cycles(tactic: Tactic, operands: _Operands, tiles: int, keys: int, target: Target) -> float:
+    """Fitted to the attention of five networks on an H200. `busy` is one warpgroup's time for a tile."""
+    each_key = 4.1 + (operands.key_bytes + operands.value_bytes) / 186
+    busy = math.ceil(keys / tactic.keys) * (tactic.keys * each_key + 100) + 570
+    busy *= 1.1 if tactic.blocks == 1 and operands.key_bytes <= 64 else 1  # too little MMA for taking turns
+    each = math.ceil(tiles / target.processors)
+    return 3000 + busy * (each * tactic.groups + 0.43 * math.ceil(each / tactic.blocks))
 
 
 def _slots(tactic: Tactic, operands: _Operands, target: Target) -> tuple[int, int, int]:

@@ -28,6 +28,7 @@ from tensorkiln.engine.dtypes import DType
 Tactic: TypeAlias = (
     triton_gemm.Tactic | sm90_split_k.Tactic | sm90_persistent.Tactic | sm90_tma.Tactic | mma_sync.Tactic
 )
+_DEEP_BYTES = 512  # of K. From here on the TMA kernel wins, and few other tactics are worth compiling
 _NATIVE = {"hopper": sm90_persistent, "ampere": mma_sync, "turing": mma_sync}
 _WRITERS = {
     module.Tactic: module for module in (triton_gemm, sm90_split_k, sm90_persistent, sm90_tma, mma_sync)
@@ -48,10 +49,10 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
     small = step.size.evaluate(dims) < 4096 * target.processors
     if small and not split_k and not (own and isinstance(own[0], sm90_persistent.Tactic) and own[0].halo):
         return interleaved(others, own)
-    if tma and not small:
-        return interleaved(tma[::2], tma[1::2], own, others)
+    if tma and not small and extent_of(step.loop()).usual * step.main.left.dtype.itemsize >= _DEEP_BYTES:
+        return [*tma[:5], *own[:1], *split_k[:1], *tma[5:8], *others[:1]]
     kinds: list[Sequence[Tactic]] = [split_k[::3], own[::2], split_k[1::3], own[1::2], split_k[2::3], others]
-    return interleaved(*kinds) if small else interleaved(kinds[1], kinds[0], *kinds[2:])
+    return interleaved(*kinds) if small else interleaved(kinds[1], tma, kinds[0], *kinds[2:])
 
 
 def _native(family: ModuleType, step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:

@@ -29,11 +29,8 @@ _RESERVED = 1280  # to align the ring buffer, and for its barriers
 _MOST_SLOTS = 8
 # Consumer warpgroups, each one's slabs of 64 rows, its columns, and whether two take turns.
 _SHAPES = (
-    *(
-        (2, slabs, n, True)
-        for slabs, n in ((2, 128), (2, 192), (3, 128), (1, 256), (1, 192), (1, 128), (2, 64))
-    ),
-    *((2, slabs, n, False) for slabs, n in ((1, 256), (2, 128), (1, 192), (2, 192), (1, 128))),
+    *((2, *tile, True) for tile in ((2, 128), (2, 192), (3, 128), (1, 256), (1, 192), (1, 128), (2, 64))),
+    *((2, 1, n, False) for n in (256, 192, 128)),
     (3, 1, 192, False),
 )
 
@@ -96,8 +93,8 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
         in_pairs = math.ceil(problem.columns / tactic.n) % tactic.column_blocks == 0
         in_groups = tactic.n // tactic.row_blocks % (4 * epilogue.width) == 0
         if in_pairs and in_groups and tactic.n < 2 * problem.columns and _ahead(tactic, step) > 0:
-            costs[tactic] = _cycles(tactic, problem, target)
-    return ranked(costs, lambda tactic: (tactic.rows, tactic.n, tactic.ping_pong), 0.05)
+            costs[tactic] = _cycles(tactic, step, problem, target)
+    return ranked(costs, lambda tactic: (tactic.rows, tactic.n, tactic.ping_pong), 0.03)
 
 
 def _ahead(tactic: Tactic, step: Gemm) -> int:
@@ -108,21 +105,19 @@ def _ahead(tactic: Tactic, step: Gemm) -> int:
     return spare // each if each else int(spare >= 0)
 
 
-def _cycles(tactic: Tactic, problem: Problem, target: Target) -> float:
-    chunks = problem.chunks(tactic)
-    mma = chunks * (tactic.rows / 16 * max(tactic.n / 2, 20 + tactic.n / 4) + 20)
-    copies = (
-        chunks
-        * _WIDTH
-        * (tactic.rows / tactic.column_blocks / problem.products + tactic.n / tactic.row_blocks)
-        / 40
-    )
-    epilogue = tactic.rows * tactic.n * (problem.epilogue_instructions + 6) / 100 + 300
-    loop = max(mma, copies) + 0.15 * copies
+def _cycles(tactic: Tactic, step: Gemm, problem: Problem, target: Target) -> float:
+    """Fitted to the layers of transformers and of ResNet-50 on an H200."""
+    chunks, columns = problem.chunks(tactic) / problem.products, tactic.n * problem.products
+    loaded = tactic.rows / tactic.column_blocks + columns / tactic.row_blocks
+    loop = chunks * max(tactic.rows * columns / 32 + 150, loaded * _WIDTH / 49)
+    fetched = 4 * _epilogue(step).words(by_row=True) / _epilogue(step).width
+    moved = fetched + sum(stored.dtype.itemsize for stored in step.writes())
+    epilogue = tactic.rows * tactic.n * (0.005 * problem.epilogue_instructions + 0.046 * moved)
     waves = math.ceil(problem.tiles(tactic) * tactic.row_blocks / target.processors)
+    start = 2300 + 300 * (tactic.column_blocks - 1) + 900 * (tactic.row_blocks - 1)
     if tactic.ping_pong:
-        return 2000 + waves * max(loop + 0.1 * epilogue, (loop + 1.3 * epilogue) / 2) + 1.3 * epilogue
-    return 2000 + waves * (loop + epilogue)
+        return start + waves * max(loop + epilogue / 2, loop / 2 + epilogue) + 1.5 * epilogue
+    return start + waves * (loop + epilogue) * (1.06 if tactic.groups == 3 else 1)
 
 
 def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
