@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import json
 import math
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,13 +17,15 @@ from triton.runtime import JITFunction, interpreter
 
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.kernels.attention import sm90_flash
-from tensorkiln.backends.cuda.kernels.gemm import dispatch
+from tensorkiln.backends.cuda.kernels.gemm import dispatch, persistent_rnn
 from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.dtypes import DType
 from tests.support import vision_on_host
 from tests.support.fake_driver import FakeDriver
 
-TYPES = {"float32": tl.float32, "int8": tl.int8, "int32": tl.int32, "int64": tl.int64, "uint32": tl.uint32}
+TYPES = {
+    name: getattr(tl, name) for name in ("float32", "float64", "int8", "int32", "int64", "uint32", "uint64")
+}
 
 
 def on_arrays(function, dtype=None):
@@ -39,6 +42,11 @@ def on_arrays(function, dtype=None):
 
 def softplus(x):
     return np.logaddexp(x.astype(np.float64), 0)
+
+
+def wait_for_counter(counter, least):
+    """Blocks run one after another, so a wait would never end."""
+    assert tl.load(counter) >= least
 
 
 SAME_NAME = [
@@ -65,11 +73,15 @@ DEVICE = {
     "core": tl.core,
     "quick_exp2": on_arrays(np.exp2),
     "quick_tanh": on_arrays(np.tanh),
-    "running_sum": on_arrays(lambda x: np.cumsum(x, 1)),
+    "running_add": on_arrays(lambda x: np.cumsum(x, 1)),
+    "running_mul": on_arrays(lambda x: np.cumprod(x, 1)),
+    "nanoseconds": lambda: tl.full([], time.monotonic_ns(), tl.int64),
     "libdevice": SimpleNamespace(
         **{name: on_arrays(getattr(np, name)) for name in SAME_NAME}, erf=on_arrays(np.vectorize(math.erf))
     ),
     "wait_for_inputs": lambda: None,
+    "wait_for_counter": wait_for_counter,
+    "raise_counter": lambda counter: tl.atomic_add(counter, 1),
     "keep_wide": lambda x: x,
     "saturate": on_arrays(lambda x: np.clip(np.rint(np.nan_to_num(x)), -128, 127), "int8"),
     "to_float8": lambda x: x.to(tl.float8e4nv),
@@ -166,6 +178,7 @@ def interpreted_gpu(**settings):
         mock.patch.object(compiler, "compile_kernels", as_text),
         mock.patch.object(dispatch, "_native", lambda *_: []),
         mock.patch.object(sm90_flash, "tactics", lambda *_: []),
+        mock.patch.object(persistent_rnn, "tactics", lambda *_: []),
         mock.patch.object(JITFunction, "__call__", lambda self, *args, **named: self.fn(*args, **named)),
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat),
         mock.patch.object(interpreter.InterpreterBuilder, "create_atomic_rmw", dense_atomic),

@@ -19,6 +19,7 @@ from tensorkiln.graph.query import (
     ELEMENTWISE,
     INTEGER_GEMMS,
     QDQ,
+    RECURRENT,
     RESHAPES,
     SHAPE_READERS,
     WEIGHTED,
@@ -34,6 +35,7 @@ from tensorkiln.graph.query import (
     subgraphs,
     weight_axis,
 )
+from tensorkiln.graph.recurrence import write_as_scans
 from tensorkiln.graph.tidy import tidy
 
 # Marks in a node's metadata. They are stored with the engine's graph, so these texts never change.
@@ -43,7 +45,7 @@ FP32_OPERANDS = "tensorkiln.operands"  # of a GEMM, or the table of a Gather
 REASON = "tensorkiln.reason"
 EXACT_DIVISION = "tensorkiln.divides"  # a Q node that must not multiply by the reciprocal of its scale
 
-GEMMS = WEIGHTED | {"Einsum", "DeformConv"}
+GEMMS = WEIGHTED | RECURRENT | {"Einsum", "DeformConv"}
 _VIEWS = RESHAPES | {"Transpose", "DepthToSpace", "SpaceToDepth"}  # an epilogue can store through these
 _FUSED = ELEMENTWISE | _VIEWS | QDQ
 _INDICES = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
@@ -98,7 +100,7 @@ def simulate(model: ir.Model, precision: str) -> ir.Model:
     plan = plan_precision(model, precision)
     half = plan.half_type.onnx
     for node in (node for node, dtype in plan.operands.items() if dtype == plan.half_type):
-        for slot, value in enumerate(operands(node)[:2]):
+        for slot, value in enumerate(operands(node)[: 3 if op(node) in RECURRENT else 2]):
             half_weights = (cast := producer(value, "Cast")) and required(cast, 0).dtype == half
             if is_float(value) and value not in plan.half and not half_weights:
                 node.replace_input_with(slot, _rounded(Builder.before(node), value, half))
@@ -106,6 +108,9 @@ def simulate(model: ir.Model, precision: str) -> ir.Model:
         readers, source = list(value.uses()), value.producer()
         assert source is not None
         take_over(value, _rounded(Builder.after(source), value, half), readers)
+    for node, dtype in plan.operands.items():
+        if op(node) in RECURRENT and dtype == plan.half_type:  # the hidden state is an operand too
+            write_as_scans(node, lambda b, value: _rounded(b, value, half))
     tidy(model)
     return model
 
@@ -195,6 +200,7 @@ def _worth_rounding(plan: PrecisionPlan, graph: ir.Graph) -> dict[ir.Value, bool
             if value is None or value not in kernels or kind in SHAPE_READERS:
                 continue
             needs_digits = (slot > 0 and kind in _SAMPLERS) or kind in ("DynamicQuantizeLinear", "Sin", "Cos")
+            needs_digits |= slot > 2 and kind in RECURRENT  # biases and initial states
             if is_fp32(node) or needs_digits or (kind in _VIEWS and result in exact):
                 exact.add(value)
             leads_on = not (needs_digits or value.dtype in _INDICES or ahead_of_gemm.isdisjoint(node.outputs))

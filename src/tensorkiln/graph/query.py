@@ -14,6 +14,7 @@ Dim: TypeAlias = int | str | None  # a size, the name of a size, or nothing know
 
 WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 INTEGER_GEMMS = frozenset({"ConvInteger", "MatMulInteger"})
+RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
 UNARY = frozenset(
     """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu
@@ -178,7 +179,7 @@ def macs(node: ir.Node, shape_of: Callable[[ir.Value], Sequence[int]] = _ones_fo
         sizes = dict(zip(letters, shape, strict=False))
         summed = [size for key, size in sizes.items() if key in second and key not in f"{kept}."]
         return math.prod(shape_of(node.outputs[0])) * math.prod(summed) if summed else 0
-    if is_op(node, "RNN", "GRU", "LSTM") or node.op_type in ("DynamicQuantizeLSTM", "QAttention"):
+    if is_op(node, *RECURRENT) or node.op_type in ("DynamicQuantizeLSTM", "QAttention"):
         matrices = operands(node)[1 : 2 if node.op_type == "QAttention" else 3]
         return math.prod(shape_of(required(node, 0))[:2]) * sum(math.prod(shape_of(w)) for w in matrices)
     if node.op_type == "MatMulNBits":

@@ -14,6 +14,7 @@ from tensorkiln.backends.cuda.autotune.selection import Choice, select
 from tensorkiln.backends.cuda.autotune.tuner import Autotuner
 from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.compile.compiler import cuda_version_of
+from tensorkiln.backends.cuda.ir.loops import with_bodies
 from tensorkiln.backends.cuda.ir.printer import format_program
 from tensorkiln.backends.cuda.ir.scalar import walk
 from tensorkiln.backends.cuda.ir.steps import Gemm, Program, Step
@@ -172,7 +173,7 @@ def _lower(
 
     dump.stage("lower.ir.txt", text)
     for run_pass in (each for each in PASSES if not (frugal and each is fuse_siblings)):
-        for program in programs:
+        for program in [each for outer in programs for each in with_bodies(outer)]:
             run_pass(program, gpu)
         dump.stage(f"{run_pass.__name__}.ir.txt", text)
     return _Lowered(

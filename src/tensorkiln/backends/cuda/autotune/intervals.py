@@ -41,7 +41,6 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "max3": lambda a, b, c: np.maximum(np.maximum(a, b), c),
     "flip": lambda x: x.astype(np.int16) ^ 128,
-    "bits": lambda x: x.astype(np.float32).view(np.int32),
 }
 _APPROXIMATED: dict[str, Callable[..., Any]] = {
     **{op: getattr(np, op) for op in ("exp", "expm1", "log", "pow", "sin", "cos", "tan", "sinh", "cosh")},
@@ -55,7 +54,7 @@ _APPROXIMATED: dict[str, Callable[..., Any]] = {
     "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
 }
 _WAVY = ("sin", "cos", "mish")  # they turn inside an interval, but with a slope of about 1 at most
-_ERRATIC = ("tan", "rem", "bits", "and", "or", "xor", "shl", "shr")  # the ends of an interval say nothing
+_ERRATIC = ("tan", "rem", "and", "or", "xor", "shl", "shr")  # the ends of an interval say nothing
 
 
 class Interval(NamedTuple):
@@ -117,6 +116,9 @@ def apply(op: str, dtype: DType, *args: Interval) -> Interval:
         return equal if op == "eq" else _corners(np.logical_not, equal)
     if op == "saturate":
         return _corners(lambda x: np.rint(x).clip(-128, 127), args[0].widened(0, _NEAR_TIE)).rounded(dtype)
+    if op == "bits":
+        kind = f"float{dtype.bits}" if args[0].is_float else args[0].low.dtype
+        return exactly(args[0].low.astype(kind).view(dtype)).only_where(args[0].known & args[0].is_point)
     if op == "cast":
         return _cast(args[0], dtype)
     value = _corners(_EXACT.get(op) or _APPROXIMATED[op], *args)
@@ -165,17 +167,13 @@ def _sum_error(count: int) -> float:
     return _UNIT * (64 + 16 * math.sqrt(count))
 
 
-def reduce(op: str, x: Interval, axis: int, dtype: DType) -> Interval:
-    """`op` is a key of `COMBINE`, or "running" for the prefix sums. The axis is kept."""
+def reduce(op: str, x: Interval, axis: int, dtype: DType, *, running: bool = False) -> Interval:
+    """`op` is a key of `COMBINE`. The axis is kept, and with `running` it has the result of each prefix."""
 
     def along(function: np.ufunc, array: Array) -> Any:
-        return (
-            function.accumulate(array, axis)
-            if op == "running"
-            else function.reduce(array, axis, keepdims=True)
-        )
+        return function.accumulate(array, axis) if running else function.reduce(array, axis, keepdims=True)
 
-    function, count = COMBINE.get(op, np.add), x.low.shape[axis]
+    function, count = COMBINE[op], x.low.shape[axis]
     known = along(np.logical_and, x.known & (x.is_point | (op != "mul")))
     value = Interval(along(function, x.low), along(function, x.high), known)
     if x.is_float and function is np.add:

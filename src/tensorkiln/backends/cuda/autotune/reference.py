@@ -24,8 +24,8 @@ from tensorkiln.backends.cuda.ir.steps import (
     DotProduct,
     Gemm,
     Map,
+    Procedure,
     Reduce,
-    Routine,
     Step,
     Store,
 )
@@ -63,12 +63,12 @@ class Expected:
 def evaluate(step: Step, dims: Mapping[str, int], data: Mapping[Stored, Array]) -> list[Expected] | None:
     """Each buffer starts as its flat array in `data`, repeated as often as needed.
 
-    None for a step that cannot be evaluated: a hand-written routine, an empty or huge loop, or a large step
+    None for a step that cannot be evaluated: a procedure, an empty or huge loop, or a large step
     whose stores may collide. Those need every position, since any other could overwrite a sampled one.
     """
     looked_up = lookups_in(at for store in step.stores for at in store.index)
     collides = bool(looked_up or (isinstance(step, Map) and step.atomic))
-    if isinstance(step, Routine) or (places := _positions(step, dims, every=collides)) is None:
+    if isinstance(step, Procedure) or (places := _positions(step, dims, every=collides)) is None:
         return None
     with np.errstate(all="ignore"):
         scope = _Scope(dims, data, places, step.row if isinstance(step, Map) else None)
@@ -200,7 +200,7 @@ class _Scope:
             case "row" | "running":
                 assert self.row is not None
                 row = self.spread(value.args[0], [self.row])
-                return intervals.reduce(value.detail or value.op, row, _COLUMN, value.dtype)
+                return intervals.reduce(value.detail, row, _COLUMN, value.dtype, running=value.op != "row")
             case "dequantize":
                 level = intervals.apply("sub", real, args[0].rounded(real), exactly(value.detail.zero_point))
                 return intervals.apply("mul", real, level, exactly(value.detail.scale))

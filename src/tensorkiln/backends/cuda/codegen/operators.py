@@ -38,13 +38,19 @@ FLOAT = {
     "abs": Spelling("tl.abs({})", "fabsf({})"),
     "fma": Spelling("tl.fma({}, {}, {})", "fmaf({}, {}, {})"),
     "sqrt": Spelling("tl.sqrt_rn({})", "sqrtf({})"),
-    "bits": Spelling("{}.to(tl.int32, bitcast=True)"),
     **{op: Spelling(f"tl.{op}({{}})", f"{op}f({{}})") for op in ("exp", "floor", "ceil", "rsqrt")},
     **{op: Spelling(f"libdevice.{op}({{}})", f"{op}f({{}})") for op in _LIBDEVICE.split()},
     **{op: Spelling(f"{op}({{}})", f"{op}({{}})") for op in _OURS.split()},
+}
+DOUBLE = {
+    "div": Spelling("{} / {}"),
+    "sqrt": Spelling("tl.sqrt({})"),
+    "sigmoid": Spelling("1.0 / (1.0 + tl.exp(-{}))"),
 }
 
 
 def spelling(op: str, dtype: DType) -> Spelling:
     """`dtype` is that of the operands."""
+    if dtype == DType.FLOAT64 and op in DOUBLE:
+        return DOUBLE[op]
     return FLOAT[op] if dtype.is_float and op in FLOAT else INTEGER[op]

@@ -28,12 +28,19 @@ _BY_HALVES = (
     r"{ .reg .b32 left, right; .reg .b16 a, b, c, d; mov.b32 left, \3; mov.b32 right, \4; "
     r"mov.b32 {a, b}, left; mov.b32 {c, d}, right; \1 a, a, c; \1 b, b, d; mov.b32 \2, {a, b}; }"
 )
+# There every atomic is relaxed, and PTX refuses the word, which Triton always writes. Only a barrier orders.
+_BEFORE_SM_70 = {
+    r"\.relaxed": "",
+    r"fence\.acq_rel\.gpu": "membar.gl",
+    r"ld\.acquire\.gpu([^;]*;)": r"ld.volatile\1 membar.gl;",
+}
 
 
 def _make_cubin(backend: Any, ptx: str, metadata: Any, options: Any, arch: int) -> Any:
-    """Before sm_70 every atomic is relaxed, and PTX refuses the word, which Triton always writes."""
     ptx = _PAIRED.sub(_BY_HALVES, ptx)
-    return _assemble(backend, ptx.replace(".relaxed", "") if arch < 70 else ptx, metadata, options, arch)
+    for pattern, older in _BEFORE_SM_70.items() if arch < 70 else ():
+        ptx = re.sub(pattern, older, ptx)
+    return _assemble(backend, ptx, metadata, options, arch)
 
 
 CUDABackend.make_cubin = _make_cubin

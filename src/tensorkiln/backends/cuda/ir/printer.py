@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from tensorkiln.backends.cuda.ir.index import Expr, Var, lookups_in
+from tensorkiln.backends.cuda.ir.loops import Loop, with_bodies
 from tensorkiln.backends.cuda.ir.scalar import Scalar, walk
 from tensorkiln.backends.cuda.ir.steps import (
     Attention,
@@ -27,7 +28,8 @@ _LONGEST_INLINE = 60
 
 def format_program(program: Program) -> str:
     """The buffers, the conditions on sizes, and the steps in order. Equal programs give equal text."""
-    used = (stored for step in program.steps for stored in step.reads() + step.writes())
+    steps = (step for each in with_bodies(program) for step in each.steps)
+    used = (stored for step in steps for stored in step.reads() + step.writes())
     names = _buffer_names([*program.inputs, *used, *program.outputs])
     lines = ["buffers:", *(f"  {name}: {_buffer(stored)}" for stored, name in names.items())]
     if program.conditions:
@@ -82,6 +84,15 @@ class _StepPrinter:
             arguments = (self._buffers[a] if isinstance(a, Stored) else str(a) for a in step.arguments)
             outputs = ", ".join(self._buffers[stored] for stored in step.outputs)
             yield f"{outputs} = {step.function}({', '.join(arguments)})"
+            return
+        if isinstance(step, Loop):
+            limit = f" and < {self._buffers[step.limit]}" if step.limit else ""
+            yield f"for {step.iteration.name} < {step.trips}{limit}:"
+            ports = (port for port in step.ports if port in self._buffers)
+            yield from (f"  {self._buffers[port]} is {self._buffers[step.outside(port)]}" for port in ports)
+            for inner in step.body.steps:
+                yield f"  {type(inner).__name__}"
+                yield from (f"    {line}" for line in _StepPrinter(inner, self._buffers).lines)
             return
         yield from self._loop(step)
         assignment = f"atomic {step.atomic}=" if isinstance(step, Map) and step.atomic else "="

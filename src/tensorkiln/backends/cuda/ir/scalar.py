@@ -109,7 +109,7 @@ def neutral(op: str, dtype: DType) -> Scalar:
     """The value that changes nothing when `op` combines it with another."""
     if op in ("add", "mul"):
         return literal(op == "mul", dtype)
-    low, high = (-np.inf, np.inf) if dtype == DType.FLOAT32 else dtype.range
+    low, high = (-np.inf, np.inf) if dtype in (DType.FLOAT32, DType.FLOAT64) else dtype.range
     return literal(low if op == "max" else high, dtype)
 
 

@@ -243,25 +243,34 @@ class Attention(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class Routine(Step):
-    """Each block calls `function` of the hand-written Triton source `library`. The one axis numbers blocks.
+class Procedure(Step):
+    """A step whose stores only name its `outputs`, so that passes know no more than what it reads and writes.
 
-    A tensor argument is the address of its memory. Those in `outputs` are written, and the others only read.
     Outputs that are also in `updates` hold values of an earlier step, and are changed in place.
     """
 
     takes_epilogue: ClassVar[bool] = False
 
-    library: str
-    function: str
-    arguments: tuple[Argument, ...]
     outputs: tuple[Stored, ...]
     updates: tuple[Stored, ...] = ()
-    warps: int = 4
     stores: list[Store] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.stores = [Store(out, exprs([0] * len(out.shape)), literal(0, out.dtype)) for out in self.outputs]
+
+
+@dataclass(eq=False, kw_only=True)
+class Routine(Procedure):
+    """Each block calls `function` of the hand-written Triton source `library`. The one axis numbers blocks.
+
+    A tensor argument is the address of its memory. Those in `outputs` are written, and the others only read.
+    """
+
+    library: str
+    function: str
+    arguments: tuple[Argument, ...]
+    warps: int = 4
+    is_random: bool = False  # its outputs differ from one call to the next, so it must stay in its loop
 
     def reads(self) -> list[Stored]:
         given = (each for each in self.arguments if isinstance(each, Stored) and each not in self.outputs)

@@ -7,13 +7,22 @@ from collections.abc import Iterator, Mapping
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.counts import is_counted
 from tensorkiln.backends.cuda.ir.index import Expr
+from tensorkiln.backends.cuda.ir.loops import Loop
 from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Map, Reduce, Routine, Step
-from tensorkiln.backends.cuda.kernels import elementwise, reduction, routines
+from tensorkiln.backends.cuda.kernels import elementwise, loop, reduction, routines
 from tensorkiln.backends.cuda.kernels.attention import dispatch as attention
 from tensorkiln.backends.cuda.kernels.gemm import dispatch as gemm
+from tensorkiln.backends.cuda.kernels.gemm import persistent_rnn
 from tensorkiln.backends.cuda.targets import Target
 
-_FAMILIES = {Attention: attention, Gemm: gemm, Map: elementwise, Reduce: reduction, Routine: routines}
+_FAMILIES = {
+    Loop: persistent_rnn,
+    Attention: attention,
+    Gemm: gemm,
+    Map: elementwise,
+    Reduce: reduction,
+    Routine: routines,
+}
 _NOT_WORTH_TIMING = 2**19  # up to here, a step of data-dependent size costs about one launch
 
 
@@ -29,3 +38,7 @@ def candidates(step: Step, target: Target, dims: Mapping[str, int], named: str =
         candidate = family.write(step, tactic, target)
         if not is_counted(candidate.blocks, *(arg for arg in candidate.arguments if isinstance(arg, Expr))):
             yield candidate  # the host cannot pass a size that only the GPU knows
+    if isinstance(step, Loop):
+        yield from (
+            each for each in loop.candidates(step, target, dims, candidates) if named in ("", each.tactic)
+        )

@@ -68,6 +68,17 @@ class Builder:
         for stored in step.writes():
             self._writers[stored].append(step)
 
+    def new_name(self) -> str:
+        """For a dimension."""
+        return next(self._count_names)
+
+    def remembered(self) -> set[Hashable]:
+        """Stands for the tensors that are in memory by now, and would not be computed again."""
+        return set(self._copies)
+
+    def forget_all_but(self, remembered: set[Hashable]) -> None:
+        self._copies = {key: stored for key, stored in self._copies.items() if key in remembered}
+
     def writer_of(self, stored: Stored) -> Step | None:
         """None unless there is exactly one."""
         return self._writers[stored][0] if len(self._writers[stored]) == 1 else None
@@ -131,7 +142,7 @@ class Builder:
         """The size that a step has written into `holder`. That step must take no reader into its kernel."""
         most = capacity(limit)
         usual = min(limit.usual, most.usual) if usual is None else usual
-        return expr(Count(next(self._count_names), 0, highest(most), usual, limit=most, holder=holder))
+        return expr(Count(self.new_name(), 0, highest(most), usual, limit=most, holder=holder))
 
     def write(self, tensor: Tensor, target: Stored, origin: Index | None = None) -> None:
         """Each part of a concatenation gets a step of its own, which can then join that part's producer."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Literal
 
 import onnx_ir as ir
@@ -29,6 +29,7 @@ class Dimensions:
         self._shapes: dict[ir.Value, Shape] = {}
         self._owners: dict[Dim, ir.Value] = {}
         self.batches: list[Dim] = []
+        self.sizes_read: dict[Hashable, list[Expr]] = {}  # see `Node.read_sizes`
         self.count_names = (f"__count{number}" for number in itertools.count())
         for value in sorted(graph.inputs, key=lambda value: value.name not in ranges):
             limits = ranges.get(value.name or "")

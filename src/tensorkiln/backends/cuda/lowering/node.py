@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
 from tensorkiln.backends.cuda.ir.index import Expr
-from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, clip, position
+from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, clip, literal, position
 from tensorkiln.backends.cuda.lowering.builder import Builder
-from tensorkiln.backends.cuda.lowering.shape_values import elements_of, ratio_of
-from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
+from tensorkiln.backends.cuda.lowering.shape_values import elements_of, ratio_of, size_in
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnreadSizesError, UnsupportedError
 from tensorkiln.engine.dtypes import NIBBLES, DType
-from tensorkiln.graph.query import SHAPE_READERS, attribute, is_read, operand
+from tensorkiln.graph.query import ELEMENTWISE, MOVES, SHAPE_READERS, attribute, is_read, operand, operands
 
-_NO_KERNELS = (DType.UINT64, DType.FLOAT64, *NIBBLES)
+_WIDE = (DType.UINT64, DType.FLOAT64)
+# The rules that keep all the digits of those types. Others compute in FP32, or in int64.
+_KEEP_WIDE = ((ELEMENTWISE | MOVES | SHAPE_READERS) - {"Mish", "Softplus", "Shrink"}) | frozenset(
+    """BitCast CastLike CenterCropPad Compress ConstantOfShape CumProd CumSum EyeLike GatherElements
+    GatherND If LogSoftmax Loop MeanVarianceNormalization NegativeLogLikelihoodLoss Pad Range ReduceL1
+    ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    ReduceSumSquare Scan Softmax SoftmaxCrossEntropyLoss Trilu""".split()  # noqa: SIM905
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,9 @@ class Node:
     operand_type: DType
     tensor_of: Callable[[ir.Value], Tensor]
     is_computed: Callable[[ir.Value], bool]  # in this segment
-    outputs_of: Callable[[ir.Graph, ir.Node], list[Tensor]]
+    outputs_of: Callable[..., list[Tensor]]  # of a graph, given `outermost` and then its inputs
+    planned_type: Callable[[ir.Value], DType | None]
+    sizes_read: Mapping[Hashable, list[Expr]]  # by the host, ahead of this segment
 
     @property
     def float_type(self) -> DType:
@@ -55,7 +64,7 @@ class Node:
         return tensor
 
     def floats(self, slot: int) -> Tensor:
-        if (tensor := self[slot]).dtype != DType.FLOAT32:
+        if (tensor := self[slot]).dtype not in (DType.FLOAT32, DType.FLOAT64):
             raise UnsupportedError(f"no GPU kernel of {self.op} works on the type {tensor.dtype}")
         return tensor
 
@@ -70,6 +79,21 @@ class Node:
         """Whether anything reads that output."""
         return any(map(is_read, self.source.outputs[slot : slot + 1]))
 
+    def stored_type(self, slot: int) -> DType:
+        """The type in which the precision plan has that output, which is made of floats."""
+        dtype = self.planned_type(self.source.outputs[slot])
+        return dtype if dtype is not None and dtype.is_float else DType.FLOAT32
+
+    def call(self, op: str, *inputs: Tensor | float, **attributes: Any) -> Tensor:
+        """Lowers another operator as a part of this one."""
+        tensors = {
+            ir.Value(): x if isinstance(x, Tensor) else Tensor((), lambda _, x=x: literal(x))  # type: ignore[misc]
+            for x in inputs
+        }
+        source = ir.node(op, list(tensors), attributes, name=self.name)
+        result = RULES[op](replace(self, source=source, tensor_of=tensors.__getitem__))
+        return result if isinstance(result, Tensor) else result[0]
+
     def get(self, name: str, default: Any = None) -> Any:
         return attribute(self.source, name, default)
 
@@ -77,9 +101,26 @@ class Node:
         return int(self.get("axis", default)) % max(rank, 1)
 
     def sizes(self, slot: int) -> list[Expr] | None:
-        """An input that holds sizes, which must follow from the shapes of the model's inputs."""
+        """An input that holds sizes. Only those that follow from the input shapes may be negative."""
         tensor = self.optional(slot)
-        return None if tensor is None else [ratio_of(element).floor for element in elements_of(tensor)]
+        return None if tensor is None else self._read(elements_of(tensor), self.source.inputs[slot])
+
+    def read_sizes(self, values: Sequence[Scalar], name: str) -> list[Expr]:
+        """Values as sizes, where nothing limits them. If one is data, the node waits for a later segment.
+
+        `name` tells them from others that the same node asks for. A negative one is an error of the call.
+        """
+        return self._read(values, (self.source, name))
+
+    def _read(self, values: Sequence[Scalar], key: Hashable) -> list[Expr]:
+        if key in self.sizes_read:
+            return list(self.sizes_read[key])
+        sizes = [size for size in map(size_in, values) if size is not None]
+        if len(sizes) == len(values):
+            return sizes
+        if self.source is not self.outermost:
+            raise UnsupportedError("a size inside it depends on the data")
+        raise UnreadSizesError(key, values)
 
     def size_between(self, value: Scalar, low: Expr, high: Expr) -> Expr:
         """A size that may be data. It is then moved into this range, outside which it must not matter."""
@@ -90,8 +131,9 @@ class Node:
             return self.builder.count(cast(clip(value, *ends), DType.INT32) - position(low), high - low) + low
 
     def integers(self, slot: int) -> list[int] | None:
-        sizes = self.sizes(slot)
-        return None if sizes is None else [fixed(size, f"input {slot}") for size in sizes]
+        if (tensor := self.optional(slot)) is None:
+            return None
+        return [fixed(ratio_of(element).floor, f"input {slot}") for element in elements_of(tensor)]
 
 
 def readers_of(value: ir.Value) -> int:
@@ -106,11 +148,18 @@ def fixed(size: Expr, what: str) -> int:
 
 
 def kernel_type(given: ir.DataType | None) -> DType:
-    if (dtype := DType.from_onnx(given)) is None or dtype in _NO_KERNELS:
+    if (dtype := DType.from_onnx(given)) is None or dtype in NIBBLES:
         raise UnsupportedError(
             f"no GPU kernel works on the type {given.name.lower() if given else 'unknown'}"
         )
     return dtype
+
+
+def check_types(node: ir.Node) -> None:
+    types = [kernel_type(value.dtype) for value in node.outputs if is_read(value)]
+    for dtype in (*types, *(DType.from_onnx(value.dtype) for value in operands(node))):
+        if dtype in _WIDE and node.op_type not in _KEEP_WIDE:
+            raise UnsupportedError(f"no GPU kernel of {node.op_type} works on the type {dtype}")
 
 
 Rule: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor]]

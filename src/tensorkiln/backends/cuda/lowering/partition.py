@@ -13,7 +13,7 @@ from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsettledError, Uns
 from tensorkiln.backends.cuda.lowering.walker import Walker, is_constant
 from tensorkiln.backends.subgraph import leaving, piece_of
 from tensorkiln.graph.precision import PrecisionPlan
-from tensorkiln.graph.query import INTEGER_GEMMS, WEIGHTED, outer_inputs
+from tensorkiln.graph.query import INTEGER_GEMMS, RECURRENT, WEIGHTED, outer_inputs
 
 _TAIL = "it follows a layer on the CPU, and too little work is left to go back to the GPU"
 
@@ -51,9 +51,9 @@ def partition(
                 waiting[node] = _TAIL
             except UnsupportedError as error:
                 refused[node] = str(error)
-        if walker.nodes:
+        if not walker.is_empty:
             runs.append(walker)
-        if refused and not any(node.op_type in WEIGHTED | INTEGER_GEMMS for node in waiting):
+        if refused and not any(node.op_type in WEIGHTED | INTEGER_GEMMS | RECURRENT for node in waiting):
             refused, waiting = {**refused, **waiting}, {}
         if refused:
             runs += [] if runs and isinstance(runs[-1], CpuPart) else [CpuPart()]

@@ -65,10 +65,18 @@ def ratio_of(value: Scalar) -> Ratio:
         case "min" | "max":
             return Ratio((minimum if value.op == "min" else maximum)(left, right), bottom)
         case "div" if right.usual > 0:
-            return Ratio(left, right) if value.dtype == DType.FLOAT32 else Ratio(_truncated(left, right), one)
+            return Ratio(left, right) if value.dtype.is_float else Ratio(_truncated(left, right), one)
         case "rem" if right.usual > 0:
             return Ratio(left - _truncated(left, right) * right, bottom)
     raise UnsupportedError("a size cannot be worked out from the input shapes")
+
+
+def size_in(value: Scalar) -> Expr | None:
+    """None if it does not follow from the input shapes."""
+    try:
+        return ratio_of(value).floor
+    except UnsupportedError:
+        return None
 
 
 def _chosen(flag: Expr, *sides: Scalar) -> Ratio:

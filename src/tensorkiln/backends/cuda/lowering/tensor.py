@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,6 +33,14 @@ class UnsupportedError(Exception):
 
 class UnsettledError(UnsupportedError):
     """The node can run in a later segment, once the host has read the counts in its inputs' shapes."""
+
+
+class UnreadSizesError(UnsupportedError):
+    """The node can run in a later segment, once the host has read these values as sizes."""
+
+    def __init__(self, key: Hashable, values: Sequence[Scalar]) -> None:
+        super().__init__("a size depends on the data")
+        self.key, self.values = key, values
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,22 +8,30 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from tensorkiln.backends.cuda.ir.counts import Count, capacity, counts_in, is_counted, settled
-from tensorkiln.backends.cuda.ir.index import Expr, exprs, never_negative, product
-from tensorkiln.backends.cuda.ir.scalar import Scalar, rebuild, rewrite
+from tensorkiln.backends.cuda.ir.index import Expr, expr, exprs, never_negative, product
+from tensorkiln.backends.cuda.ir.scalar import Scalar, apply, cast, rebuild, rewrite
 from tensorkiln.backends.cuda.ir.steps import Map, Program, Store
-from tensorkiln.backends.cuda.ir.storage import Stored, constant, dense
+from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Stored, constant, dense
 from tensorkiln.backends.cuda.lowering.builder import Builder
 from tensorkiln.backends.cuda.lowering.dimensions import Dimensions, count_port
-from tensorkiln.backends.cuda.lowering.node import RULES, Node, kernel_type, readers_of
+from tensorkiln.backends.cuda.lowering.node import RULES, Node, check_types, kernel_type, readers_of
 from tensorkiln.backends.cuda.lowering.ops.custom import call_kernel
 from tensorkiln.backends.cuda.lowering.ops.movement import sizes_tensor
-from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsettledError, UnsupportedError, read
+from tensorkiln.backends.cuda.lowering.shape_values import size_in
+from tensorkiln.backends.cuda.lowering.tensor import (
+    Tensor,
+    UnreadSizesError,
+    UnsettledError,
+    UnsupportedError,
+    read,
+)
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.precision import PrecisionPlan
 from tensorkiln.graph.query import QDQ, is_read, is_weight, outer_inputs
 from tensorkiln.runtime.operators import find_operator
 
 _MOST_VALUES = 200
+_USUAL_ELEMENTS = 2**22  # of a tensor whose whole shape is data
 _MOST_SPARE_ELEMENTS = 2**29
 
 
@@ -44,6 +52,8 @@ class Walker:
         self._computed: set[ir.Value] = set()
         self._unplaced: dict[ir.Value, list[str]] = {}  # layers that no step has computed yet
         self._counts: dict[Count, None] = {}  # those that a later segment may ask for
+        self._sent: dict[Scalar, Expr] = {}
+        self._sizes_read = dict(dimensions.sizes_read)
         self.nodes: list[ir.Node] = []
 
     def lower(self, node: ir.Node) -> None:
@@ -53,9 +63,12 @@ class Walker:
         try:
             results = self._results(node, node)
             self._check_room(node, results.values(), steps)
-        except UnsupportedError:
+        except UnsupportedError as error:
             program.conditions = conditions
-            raise
+            if not isinstance(error, UnreadSizesError):
+                raise
+            self._send_to_host(node, error)
+            raise UnsettledError from None
         layers = [name for value in node.inputs if value for name in self._unplaced.get(value, [])]
         layers = list(dict.fromkeys([*layers, *[node.name or ""] * is_layer(node)]))
         for value, tensor in results.items():
@@ -69,6 +82,28 @@ class Walker:
             step.layers += layers[:-1] if prepares else layers[-1:] if step.macs != 0 else layers[:]
         self._unplaced.update(dict.fromkeys(results, [] if len(program.steps) > steps else layers))
         self.nodes.append(node)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.nodes or self._counts)
+
+    def _send_to_host(self, node: ir.Node, wanted: UnreadSizesError) -> None:
+        """Makes a count of each value that is data, for the host to read when this segment ends."""
+        if wanted.key in self._dimensions.sizes_read:
+            return
+        sizes, message = [], f"{node.op_type} {node.name!r} is given a size or an axis that it cannot have."
+        usual = round(_USUAL_ELEMENTS ** (1 / len(wanted.values)))
+        for value in wanted.values:
+            if (size := size_in(value)) is None:
+                value = cast(value, DType.INT64)
+                if value not in self._sent:
+                    self._sent[value] = self._builder.count(value, expr(MOST_ELEMENTS), usual)
+                    wrong = apply("or", apply("lt", value, 0), apply("gt", value, MOST_ELEMENTS))
+                    self._builder.require(-self._builder.count(wrong, expr(1)), message)
+                size = self._sent[value]
+            self._counts.update(dict.fromkeys(counts_in([size])))
+            sizes.append(settled(size))
+        self._dimensions.sizes_read[wanted.key] = sizes
 
     def _remember(self, value: ir.Value, tensor: Tensor) -> Tensor:
         if len(tensor.values) > _MOST_VALUES:
@@ -93,7 +128,8 @@ class Walker:
             if not safe:
                 raise UnsupportedError("a size depends on the data")
 
-    def _outputs_of(self, graph: ir.Graph, outermost: ir.Node) -> list[Tensor]:
+    def _outputs_of(self, graph: ir.Graph, outermost: ir.Node, *inputs: Tensor) -> list[Tensor]:
+        self._tensors.update(zip(graph.inputs, inputs, strict=True))
         for node in graph:
             for value, tensor in self._results(node, outermost).items():
                 self._remember(value, tensor)
@@ -106,11 +142,10 @@ class Walker:
         if rule is None:
             raise UnsupportedError(f"{node.op_type} has no GPU kernel")
         used = list(filter(is_read, node.outputs))
-        for value in used:
-            kernel_type(value.dtype)
+        check_types(node)
         operands = self._plan.operands.get(node, DType.FLOAT32)
-        readers = self.tensor_of, self._computed.__contains__, self._outputs_of
-        given = rule(Node(node, outermost, self._builder, operands, *readers))
+        readers = self.tensor_of, self._computed.__contains__, self._outputs_of, self._plan.stored
+        given = rule(Node(node, outermost, self._builder, operands, *readers, self._sizes_read))
         results = dict(zip(node.outputs, [given] if isinstance(given, Tensor) else given, strict=False))
         if any(value not in results for value in used):
             raise UnsupportedError(f"the GPU kernel of {node.op_type} does not give all its outputs")

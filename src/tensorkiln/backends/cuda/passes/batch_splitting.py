@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln.backends.cuda.ir.counts import is_counted
 from tensorkiln.backends.cuda.ir.index import Dim, Expr, Index, Var, expr, lookups_in, recombine
 from tensorkiln.backends.cuda.ir.scalar import walk
-from tensorkiln.backends.cuda.ir.steps import Map, Program, Routine, Step
+from tensorkiln.backends.cuda.ir.steps import Map, Procedure, Program, Step
 from tensorkiln.backends.cuda.ir.storage import Stored
 
 
@@ -27,7 +27,7 @@ def _keeps_apart(step: Step, batch: Dim, strides: dict[Stored, Expr]) -> bool:
     """The batch may be merged into a longer axis. `strides` says how far apart its samples lie there."""
     varying = [axis for axis in step.axes if batch in axis.extent.leaves]
     if (
-        isinstance(step, Routine)
+        isinstance(step, Procedure)
         or len(varying) > 1
         or any(batch in axis.extent.leaves for axis in step.loop())
     ):

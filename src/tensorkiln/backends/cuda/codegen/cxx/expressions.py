@@ -125,6 +125,8 @@ class Body:
 
     def _write(self, value: Scalar) -> str:
         real = self.arguments.real
+        if value.op == "bits" or value.dtype in (DType.FLOAT64, DType.UINT64):
+            raise InexpressibleError(value.op)
         match value.op:
             case "literal":
                 return real(value.number) if value.dtype.is_float else f"{int(value.number)}ll"

@@ -16,6 +16,41 @@ def wait_for_inputs():
 
 
 @triton.jit
+def wait_for_counter(counter, least):
+    """Waits until other blocks have raised an int64 that far. What they wrote before is then visible."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred p; .reg .s64 seen; mov.u32 $0, %tid.x; setp.ne.u32 p, $0, 0; @p bra done;
+        again: ld.acquire.gpu.global.s64 seen, [$1]; setp.lt.s64 p, seen, $2; @p bra again; done: }""",
+        "=&r,l,l,~{memory}",
+        [counter.to(tl.int64), least],
+        tl.int32,
+        False,
+        1,
+    )
+    tl.debug_barrier()
+
+
+@triton.jit
+def raise_counter(counter):
+    """Adds 1 to an int64, once every thread of the block has made its stores."""
+    tl.debug_barrier()
+    tl.inline_asm_elementwise(
+        """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;
+        @p fence.acq_rel.gpu; @p red.relaxed.gpu.global.add.u64 [$1], 1; }""",
+        "=&r,l,~{memory}",
+        [counter.to(tl.int64)],
+        tl.int32,
+        False,
+        1,
+    )
+
+
+@triton.jit
+def nanoseconds():
+    return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
+
+
+@triton.jit
 def saturate(x):
     """Rounds to nearest even and clamps to int8."""
     return saturate_singly(x) if x.numel < 4 else saturate_by_fours(x)
@@ -189,5 +224,10 @@ def combine_min(x, axis: tl.constexpr):
 
 
 @triton.jit
-def running_sum(x):
+def running_add(x):
     return tl.cumsum(x, 1)
+
+
+@triton.jit
+def running_mul(x):
+    return tl.cumprod(x, 1)

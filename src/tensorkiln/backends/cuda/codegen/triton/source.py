@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -54,6 +56,18 @@ def _hoisted_first(code: Code) -> tuple[bool, list[str]]:
 
 def triton_type(dtype: DType) -> str:
     return {DType.BOOL: "tl.int1", DType.FLOAT8: "tl.float8e4nv"}.get(dtype, f"tl.{dtype}")
+
+
+def as_function(kernel: KernelText) -> tuple[str, str]:
+    """The name and the text of a function that does the work of one of the kernel's blocks.
+
+    It takes the block's number and the number of blocks, and then the kernel's arguments.
+    """
+    name = f"{kernel.name}_{zlib.crc32(kernel.text.encode()):08x}"
+    helpers, _, text = kernel.text.rpartition(f"def {kernel.name}(")
+    text = text.replace("tl.program_id(0)", "program").replace("tl.num_programs(0)", "programs")
+    text = re.sub(r"\n +wait_for_inputs\(\)", "", text)
+    return name, f"{helpers}@triton.jit\ndef {name}(program, programs, {text}"
 
 
 class Source:
@@ -121,15 +135,21 @@ class Source:
         if count == 1:
             yield expr(0)
             return
-        counter, end = Var("step", count), self.integer(count)
-        self.bind(counter, Code("step", frozenset([_LOOP])))
+        with self.open_loop(f"for step in range({self.integer(count)})", "step", count) as counter:
+            yield counter
+
+    @contextlib.contextmanager
+    def open_loop(self, header: str, name: str, count: Expr) -> Iterator[Expr]:
+        """Any loop. Its `header` or its first lines give the variable `name` a value below `count`."""
+        counter = Var(name, count)
+        self.bind(counter, Code(name, frozenset([_LOOP])))
         body: list[str] = []
         self._loop = body
         yield expr(counter)
         self._loop = None
         if self._must_wait:
             self._wait()
-        self._lines += [f"for step in range({end}):", *(f"    {line}" for line in body)]
+        self._lines += [f"{header}:", *(f"    {line}" for line in body)]
         self._assigned = {text: code for text, code in self._assigned.items() if _LOOP not in code.varies}
 
     def pointer(self, stored: Stored) -> Code:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorkiln.backends.cuda.codegen.operators import spelling
 from tensorkiln.backends.cuda.codegen.triton.source import Code, Source, triton_type
 from tensorkiln.backends.cuda.ir.index import (
@@ -209,6 +211,9 @@ class Tile:
             case "literal" if value.dtype == DType.FLOAT8:
                 byte = int(encode(value.dtype.convert(value.number)))
                 return source.assign(f"tl.full([], {byte}, tl.uint8).to(tl.float8e4nv, bitcast=True)")
+            case "literal" if value.dtype == DType.FLOAT64:
+                bits = source.whole_number(np.float64(value.number).view(np.int64).item(), DType.INT64)
+                return source.assign("{}.to(tl.float64, bitcast=True)", bits)
             case "literal" if value.dtype.is_float:
                 return self._cast(source.real(value.number), DType.FLOAT32, value.dtype)
             case "literal":
@@ -220,9 +225,11 @@ class Tile:
                 return code if at.number is None else source.assign("tl.full([], {}, tl.int32)", code)
             case "cast":
                 return self._cast(args[0], value.args[0].dtype, value.dtype)
+            case "bits":
+                return source.assign(f"{{}}.to({triton_type(value.dtype)}, bitcast=True)", *args)
             case "flip":
-                bits = "tl.int8" if value.dtype == DType.UINT8 else "tl.uint8"
-                sign = source.assign(f"tl.full([], {-128 if value.dtype == 'uint8' else 128}, {bits})")
+                kind = "tl.int8" if value.dtype == DType.UINT8 else "tl.uint8"
+                sign = source.assign(f"tl.full([], {-128 if value.dtype == 'uint8' else 128}, {kind})")
                 return source.assign(
                     f"({{}} ^ {{}}).to({triton_type(value.dtype)}, bitcast=True)", *args, sign
                 )
@@ -243,7 +250,7 @@ class Tile:
                 whole = self.whole(*value.args)
                 return source.assign(f"combine_{value.detail}({{}}, 1)", whole, drop=self._sides[1].name)
             case "running":
-                return source.assign("running_sum({})", self.whole(*value.args))
+                return source.assign(f"running_{value.detail}({{}})", self.whole(*value.args))
             case "max" | "min" if value.dtype.is_float and all(arg.op != "literal" for arg in value.args):
                 return source.assign(
                     spelling(value.op, value.dtype).triton.format("keep_wide({})", "{}"), *args

@@ -8,11 +8,6 @@
 #pragma once
 #include "wgmma.cuh"
 
-INLINE uint32 in_block(uint32 address, int block) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
-  return address;
-}
-
 INLINE uint32 bits_of(int sum) { return sum; }
 INLINE uint32 bits_of(float sum) { return __float_as_uint(sum); }
 INLINE void add_bits(int& sum, uint32 bits) { sum += bits; }

@@ -34,6 +34,12 @@ template <int SLOTS> struct Ring {
   INLINE void advance(uint32 count) { parity ^= (slot + count) / SLOTS % 2, slot = (slot + count) % SLOTS; }
 };
 
+// The same place in the shared memory of another block of the cluster.
+INLINE uint32 in_block(uint32 address, int block) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  return address;
+}
+
 // Rows of WIDTH bytes. The 128 threads of a warpgroup fill 2048 bytes in one pass.
 template <int WIDTH> struct Rows {
   static constexpr int LANES = WIDTH / 16, PER_PASS = 128 / LANES;

@@ -178,7 +178,7 @@ def gemm(node: Node) -> Tensor:
     a = node.floats(0).transpose((1, 0)) if node.get("transA", 0) else node.floats(0)
     turned = bool(node.get("transB", 0))
     if (weights := weights_of(node.source.inputs[1])) is not None:
-        y = _linear(node, a, weights if turned else weights.transpose(1, 0))
+        y = linear(node, a, weights if turned else weights.transpose(1, 0))
     else:
         y = batched(node, a, node[1].transpose((1, 0)) if turned else node[1])
     y, c = y.map(lambda value: value * node.get("alpha", 1.0)), node.optional(2)
@@ -189,14 +189,14 @@ def matmul(node: Node) -> Tensor:
     a = node.floats(0) if node[0].rank > 1 else node.floats(0).reshape([1, node[0].size])
     weights = weights_of(node.source.inputs[1])
     if weights is not None and len(weights.shape) == 2:
-        y = _linear(node, a, weights.transpose(1, 0))
+        y = linear(node, a, weights.transpose(1, 0))
     else:
         y = batched(node, a, node[1] if node[1].rank > 1 else node[1].reshape([node[1].size, 1]))
     kept = [*y.shape[:-2], *y.shape[-2:-1] * (node[0].rank > 1), *y.shape[-1:] * (node[1].rank > 1)]
     return y.reshape(kept)
 
 
-def _linear(node: Node, x: Tensor, weights: Weights) -> Tensor:
+def linear(node: Node, x: Tensor, weights: Weights) -> Tensor:
     """`x` times the transpose of `weights`, as a convolution with one tap."""
     weights = weights.by_output()
     slides = pointwise(x.shape[1:-1])

@@ -19,6 +19,7 @@ from tensorkiln.backends.cuda.ir.scalar import (
     select,
     widen,
 )
+from tensorkiln.backends.cuda.ir.scalar import node as scalar_node
 from tensorkiln.backends.cuda.ir.storage import constant
 from tensorkiln.backends.cuda.lowering.broadcast import along, combine
 from tensorkiln.backends.cuda.lowering.node import Node, kernel_type, lowers
@@ -118,18 +119,23 @@ def _modulo(node: Node, x: Scalar, y: Scalar) -> Scalar:
 
 
 def _shift(node: Node, x: Scalar, by: Scalar) -> Scalar:
-    if not x.dtype.startswith("uint"):
-        raise UnsupportedError(f"no GPU kernel shifts {x.dtype}")
-    moved = apply("shl" if node.get("direction") == "LEFT" else "shr", x, by)
-    return select(apply("lt", by, x.dtype.bits), moved, 0)
+    """A shift by a negative number, or by all the bits or more, leaves only the sign's bits, if any."""
+    op, last = "shl" if node.get("direction") == "LEFT" else "shr", x.dtype.bits - 1
+    beyond = apply("shr", x, last) if op == "shr" and x.dtype.startswith("int") else 0
+    return select(apply("and", apply("ge", by, 0), apply("le", by, last)), apply(op, x, by), beyond)
 
 
 def _power(node: Node, x: Scalar, y: Scalar) -> Scalar:
     if y.number in (1, 2, 3, 4):
         return functools.reduce(Scalar.__mul__, [x] * int(y.number))
-    if x.dtype != DType.FLOAT32:
-        raise UnsupportedError("no GPU kernel raises integers to a power")
-    return apply("sqrt", x) if y.number == 0.5 else apply("pow", x, cast(y, DType.FLOAT32))
+    if not x.dtype.is_float:
+        power = apply("pow", cast(x, DType.FLOAT64), cast(y, DType.FLOAT64))
+        nearest = apply("rint", power)  # a whole result may come out one rounding too small
+        return cast(
+            select(apply("le", apply("abs", power - nearest), apply("abs", power) * 2**-50), nearest, power),
+            x.dtype,
+        )
+    return apply("sqrt", x) if y.number == 0.5 else apply("pow", x, cast(y, x.dtype))
 
 
 def _fold(node: Node, *xs: Scalar) -> Scalar:
@@ -169,6 +175,16 @@ def convert(node: Node) -> Tensor:
         x = x.map(lambda value: cast(value, DType.FLOAT32))
         x = x.map(_nan_past_fp8) if dtype == DType.FLOAT8 and not node.get("saturate", 1) else x
     return x.map(lambda value: widen(cast(value, dtype)))
+
+
+@lowers("BitCast")
+def reinterpret(node: Node) -> Tensor:
+    old, new = (
+        kernel_type(values[0] and values[0].dtype) for values in (node.source.inputs, node.source.outputs)
+    )
+    if DType.BOOL in (old, new):
+        return node[0].map(lambda x: cast(x, new))
+    return node[0].map(lambda x: widen(scalar_node("bits", new, cast(x, old))))
 
 
 @lowers("BatchNormalization")

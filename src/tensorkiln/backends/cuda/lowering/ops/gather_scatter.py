@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tensorkiln.backends.cuda.ir.index import Expr, Index, expr, exprs, never_negative
-from tensorkiln.backends.cuda.ir.scalar import Scalar, apply, as_position, cast, position, select
+from tensorkiln.backends.cuda.ir.index import Expr, Index, expr, exprs, flatten, never_negative, product
+from tensorkiln.backends.cuda.ir.scalar import (
+    Scalar,
+    apply,
+    as_position,
+    cast,
+    literal,
+    position,
+    select,
+    within,
+)
 from tensorkiln.backends.cuda.ir.steps import Map, Store
-from tensorkiln.backends.cuda.ir.storage import Stored
+from tensorkiln.backends.cuda.ir.storage import Stored, inside
 from tensorkiln.backends.cuda.lowering.builder import layout_like
 from tensorkiln.backends.cuda.lowering.node import Node, fixed, lowers
 from tensorkiln.backends.cuda.lowering.shape_values import elements_of
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, read, replaced
+from tensorkiln.backends.cuda.lowering.window import over_window
 from tensorkiln.engine.dtypes import DType
 
 
@@ -83,14 +93,67 @@ def scatter(
 @lowers("ScatterND", "ScatterElements")
 def scatter_into(node: Node) -> Tensor:
     x, indices, op = node[0], node.builder.cheap(node[1]), node.get("reduction", "none").replace("none", "")
-    if op and (op not in ("add", "max", "min") or x.dtype not in (DType.FLOAT32, DType.INT32, DType.INT64)):
+    if op and (op == "mul" or x.dtype not in (DType.FLOAT32, DType.INT32, DType.INT64)):
         raise UnsupportedError(f"no atomic instruction does {op} on {x.dtype}")
-    if node.op == "ScatterND":
-        return scatter(node, x, node[2], _coordinates(x, indices, 0), op)
     axis = node.axis(x.rank)
-    return scatter(
-        node, x, node[2], lambda at: replaced(at, axis, _wrapped(indices.at(at), x.shape[axis])), op
+
+    def along_axis(at: Index) -> Index:
+        return replaced(at, axis, _wrapped(indices.at(at), x.shape[axis]))
+
+    destination = _coordinates(x, indices, 0) if node.op == "ScatterND" else along_axis
+    if op != "mean":
+        return scatter(node, x, node[2], destination, op)
+    if not x.dtype.is_float:
+        raise UnsupportedError("no GPU kernel takes the mean of integers")
+    ones = (each.map(lambda _: literal(1)) for each in (x, node[2]))
+    return node.call(
+        "Div", scatter(node, x, node[2], destination, "add"), scatter(node, *ones, destination, "add")
     )
+
+
+@lowers("TensorScatter")
+def tensor_scatter(node: Node) -> Tensor:
+    """Each element of the cache looks for its own update, so that it is one pass with no copy."""
+    cache, updates, starts = node[0], node.builder.cheap(node[1]), node.optional(2)
+    axis = node.axis(cache.rank, -2)
+    for size, other in zip(replaced(cache.shape, axis), replaced(updates.shape, axis), strict=True):
+        node.builder.require_equal(size, other, f"The inputs of {node.label} must agree on the other axes.")
+    node.builder.require(cache.shape[axis] - updates.shape[axis], f"The cache of {node.label} is too short.")
+
+    def at(index: Index) -> Scalar:
+        place = index[axis] - (0 if starts is None else as_position(starts.at(index[:1])))
+        place = place % cache.shape[axis] if node.get("mode") == "circular" else place
+        limits = [place, updates.shape[axis] - 1 - place]
+        return within(limits, updates.at(replaced(index, axis, place)), cache.at(index))
+
+    return Tensor(cache.shape, at)
+
+
+@lowers("Col2Im")
+def columns_to_image(node: Node) -> Tensor:
+    """Each pixel gathers from the blocks that cover it."""
+    x, image, block = node.builder.cheap(node.floats(0)), node.sizes(1) or [], node.sizes(2) or []
+    rank, message = len(image), f"The input of {node.label} does not fit its image and its blocks."
+    strides, dilations = (node.get(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = node.get("pads", [0] * 2 * rank)
+    counts = [
+        (image[n] + pads[n] + pads[rank + n] - (block[n] - 1) * dilations[n] - 1) // strides[n] + 1
+        for n in range(rank)
+    ]
+    shape = (x.shape[0], x.shape[1] // product(block), *image)
+    node.builder.require_equal(x.shape[2], product(counts), message)
+    node.builder.require_equal(x.shape[1], shape[1] * product(block), message)
+
+    def term(index: Index, tap: Index) -> Scalar:
+        places = [index[2 + n] + pads[n] - tap[n] * dilations[n] for n in range(rank)]
+        blocks = tuple(map(Expr.__floordiv__, places, strides))
+        value = x.at((index[0], flatten((index[1], *tap), (shape[1], *block)), flatten(blocks, counts)))
+        misses = (-(place % stride) for place, stride in zip(places, strides, strict=True))
+        return within((*misses, *inside(blocks, tuple(counts))), value, literal(0))
+
+    if product(block).number is None:
+        return node.builder.reduce("add", shape, tuple(block), term)
+    return over_window(node.builder, "add", shape, [size.usual for size in block], term)
 
 
 @lowers("OneHot")

@@ -95,6 +95,24 @@ def matmul_integer(node: Node) -> Tensor:
     return y.reshape([*y.shape[:-2], *y.shape[-2:-1] * (a.rank > 1), *y.shape[-1:] * (node[1].rank > 1)])
 
 
+@lowers("QLinearMatMul")
+def quantized_matmul(node: Node) -> Tensor:
+    """Cleaning has expanded those whose scales are constant."""
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = node.all()
+    sums = node.call("MatMulInteger", a, b, a_zero, b_zero)
+
+    def requantized(total: Scalar, first: Scalar, second: Scalar, last: Scalar, shift: Scalar) -> Scalar:
+        level = apply("rint", cast(total, DType.FLOAT32) * (first * second / last))
+        return cast(clip(level + cast(shift, DType.FLOAT32), *shift.dtype.range), shift.dtype)
+
+    a_scale, scale, zero = (
+        each.reshape([]) if each.size == 1 else along(each, 0, 2) for each in (a_scale, scale, zero)
+    )
+    return combine(
+        node, requantized, sums, a_scale, b_scale.reshape([]) if b_scale.size == 1 else b_scale, scale, zero
+    )
+
+
 def _of_two_activations(node: Node, a: Tensor, a_zero: Tensor) -> Tensor:
     """Σ(a − za)(b − zb) = Σab − za·Σb − zb·(Σa − K·za) (Jacob et al., 2018, equation 7)."""
     b, b_zero = _signed(node, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from tensorkiln.backends.cuda.ir.index import (
@@ -18,18 +19,22 @@ from tensorkiln.backends.cuda.ir.index import (
 )
 from tensorkiln.backends.cuda.ir.scalar import (
     Scalar,
+    apply,
     as_position,
     cast,
+    clip,
     literal,
     position,
+    select,
     unproved,
     widen,
     within,
 )
 from tensorkiln.backends.cuda.ir.storage import inside
+from tensorkiln.backends.cuda.lowering.axes import DataAxes, is_data, whole
 from tensorkiln.backends.cuda.lowering.broadcast import common_shape, stretch
 from tensorkiln.backends.cuda.lowering.node import Node, fixed, kernel_type, lowers
-from tensorkiln.backends.cuda.lowering.shape_values import elements_of, ratio_of
+from tensorkiln.backends.cuda.lowering.shape_values import elements_of, ratio_of, size_in
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, concatenate, replaced
 from tensorkiln.engine.dtypes import DType
 
@@ -61,21 +66,42 @@ def constant_of_shape(node: Node) -> Tensor:
 @lowers("Range")
 def arange(node: Node) -> Tensor:
     start, limit, delta = (elements_of(node[slot])[0] for slot in range(3))
-    span, step = ratio_of(limit - start), ratio_of(delta)
-    sign = 1 if fixed(step.top, "the step") > 0 else -1
-    count = maximum(ceil_div(span.top * step.bottom * sign, span.bottom * step.top * sign), 0)
+    try:
+        span, step = ratio_of(limit - start), ratio_of(delta)
+        sign = 1 if fixed(step.top, "the step") > 0 else -1
+        count = maximum(ceil_div(span.top * step.bottom * sign, span.bottom * step.top * sign), 0)
+    except UnsupportedError:
+        first, last, stride = (cast(each, DType.FLOAT64) for each in (start, limit, delta))
+        steps = clip(apply("ceil", (last - first) / stride), 0, 2**32)
+        (count,) = node.read_sizes([select(apply("eq", stride, 0), -1, steps)], "count")
     return Tensor((count,), lambda index: cast(position(index[0]), start.dtype) * delta + start)
 
 
 @lowers("Reshape")
 def reshape(node: Node) -> Tensor:
-    x, shape = node[0], node.sizes(1) or []
+    x, shape = node[0], _data_shape(node) if is_data(node[1]) else node.sizes(1) or []
     if not node.get("allowzero", 0):
         shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
     rest = product(size for size in shape if size != -1)
     shape = [x.size // rest if size == -1 else size for size in shape]
     node.builder.require_equal(product(shape), x.size, f"{node.label} cannot take a tensor of this size.")
     return x.reshape(shape)
+
+
+def _data_shape(node: Node) -> list[Expr]:
+    """The GPU works out what a 0 or a -1 stands for, where those are data."""
+    x, given = node[0], elements_of(node[1])
+    sizes = [
+        size
+        if node.get("allowzero", 0) or axis >= x.rank
+        else select(apply("eq", size, 0), whole(x.shape[axis]), size)
+        for axis, size in enumerate(given)
+    ]
+    rest = functools.reduce(Scalar.__mul__, (select(apply("eq", size, -1), 1, size) for size in sizes))
+    meant = (select(apply("eq", size, -1), whole(x.size) / apply("max", rest, 1), size) for size in sizes)
+    return node.read_sizes(
+        [b if size_in(a) is None else a for a, b in zip(given, meant, strict=True)], "shape"
+    )
 
 
 @lowers("Flatten")
@@ -86,6 +112,11 @@ def flatten(node: Node) -> Tensor:
 
 @lowers("Squeeze")
 def squeeze(node: Node) -> Tensor:
+    if is_data(node.optional(1)):
+        x, given = node[0], DataAxes(node, node[1], node[0].rank)
+        shape = given.read(given.without(x.shape))
+        node.builder.require_equal(product(shape), x.size, f"{node.label} needs a size of 1 on its axes.")
+        return x.reshape(shape)
     x, axes = node[0], node.integers(1)
     if axes is None:
         axes = [axis for axis, size in enumerate(x.shape) if fixed(size, "the rank") == 1]
@@ -98,6 +129,9 @@ def squeeze(node: Node) -> Tensor:
 
 @lowers("Unsqueeze")
 def unsqueeze(node: Node) -> Tensor:
+    if is_data(node[1]):
+        given = DataAxes(node, node[1], node[0].rank + node[1].size.usual)
+        return node[0].reshape(given.read(given.around(node[0].shape)))
     x, axes = node[0], node.integers(1) or []
     shape = list(x.shape)
     for axis in sorted(axis % (x.rank + len(axes)) for axis in axes):
@@ -152,6 +186,8 @@ def split(node: Node) -> list[Tensor]:
 @lowers("Slice")
 def slice_of(node: Node) -> Tensor:
     x, starts, ends = node[0], elements_of(node[1]), elements_of(node[2])
+    if is_data(node.optional(3)) or is_data(node.optional(4)):
+        return _slice_by_data(node)
     axes, steps = node.integers(3) or range(len(starts)), node.integers(4) or [1] * len(starts)
     for axis, step, *given in zip(axes, steps, starts, ends, strict=True):
         size, back = x.shape[axis], int(step < 0)
@@ -163,6 +199,27 @@ def slice_of(node: Node) -> Tensor:
     return x
 
 
+def _slice_by_data(node: Node) -> Tensor:
+    """Where the axes or the steps are data. Only the lengths go to the host."""
+    x, count = node.builder.cheap(node[0]), node[1].size
+    axes = DataAxes(node, node.optional(3) or Tensor((count,), lambda at: whole(at[0])), x.rank)
+    given = (node[1], node[2], node.optional(4) or Tensor((count,), lambda _: whole(1)))
+    lists = [[cast(each, DType.INT64) for each in elements_of(tensor)] for tensor in given]
+    walks, lengths = [], []
+    for axis, size in enumerate(map(whole, x.shape)):
+        start, end, step = map(axes.pick, [axis] * 3, lists, [whole(0), size, whole(1)])
+        step, back = clip(step, -_FAR, _FAR), cast(apply("lt", step, 0), DType.INT64)
+        start, end = (select(apply("lt", at, 0), at + size, at) for at in (start, end))
+        first, last, stride = clip(start, 0, size - back), clip(end, -back, size - back), apply("abs", step)
+        span = apply("max", (last - first) * (1 - back * 2), 0)
+        lengths.append(select(apply("eq", step, 0), -1, (span + stride - 1) / apply("max", stride, 1)))
+        walks.append((as_position(first), as_position(step)))
+    return x.view(
+        axes.read(lengths),
+        lambda index: (first + at * step for at, (first, step) in zip(index, walks, strict=True)),
+    )
+
+
 def _slice_end(given: Expr, size: Expr, low: int, high: Expr) -> Expr:
     if given.number is not None and abs(given.number) >= _FAR:
         return high if given.number > 0 else expr(low)
@@ -172,22 +229,21 @@ def _slice_end(given: Expr, size: Expr, low: int, high: Expr) -> Expr:
 
 @lowers("Pad")
 def pad(node: Node) -> Tensor:
-    x, pads, mode = node[0], node.sizes(1) or [], node.get("mode", "constant")
-    axes = [axis % x.rank for axis in node.integers(3) or range(x.rank)]
-    before, shape = [expr(0)] * x.rank, list(x.shape)
-    for axis, lead, trail in zip(axes, pads, pads[len(axes) :], strict=False):
-        before[axis], shape[axis] = lead, shape[axis] + lead + trail
-        node.builder.require(shape[axis], f"{node.label} cuts off more than there is.")
-    if mode != "constant" and not all(map(never_negative, pads)):
-        raise UnsupportedError("it both cuts and repeats")
-    given, x = node.optional(2), node.builder.cheap(x)
+    x, mode, given = node.builder.cheap(node[0]), node.get("mode", "constant"), node.optional(2)
+    before, after, shape = _pads(node)
+    for size in shape:
+        node.builder.require(size, f"{node.label} cuts off more than there is.")
+    if mode != "constant":  # what is cut off is not repeated
+        for axis, (lead, trail) in enumerate(zip(before, after, strict=True)):
+            x = x.narrow(axis, maximum(-lead, 0), x.shape[axis] + minimum(lead, 0) + minimum(trail, 0))
+        before = [maximum(lead, 0) for lead in before]
     fill = elements_of(given)[0] if given is not None and given.size == 1 else literal(0, x.dtype)
 
     def folded(at: Expr, size: Expr) -> Expr:
         if mode == "edge":
             return clamp(at, 0, size - 1)
         if mode == "wrap":
-            return at % size
+            return at % maximum(size, 1)
         period = maximum(size * 2 - 2, 1)
         return minimum(at % period, period - at % period) if unproved(inside((at,), (size,))) else at
 
@@ -196,6 +252,44 @@ def pad(node: Node) -> Tensor:
         if mode == "constant":
             return within(inside(source, x.shape), x.at(source), fill)
         return x.at(tuple(map(folded, source, x.shape)))
+
+    return Tensor(tuple(shape), at)
+
+
+def _pads(node: Node) -> tuple[list[Expr], list[Expr], list[Expr]]:
+    """For each axis: what is added ahead, what is added behind, and its size with both."""
+    x, given = node[0], elements_of(node.builder.cheap(node[1]))
+    ends = (given[: len(given) // 2], given[len(given) // 2 :])
+    if is_data(node.optional(3)):
+        axes = DataAxes(node, node[3], x.rank)
+        sides = [[axes.pick(axis, end, whole(0)) for axis in range(x.rank)] for end in ends]
+        read_sizes = axes.read
+    else:
+        named = [axis % x.rank for axis in node.integers(3) or range(x.rank)]
+        sides = [
+            [end[named.index(axis)] if axis in named else whole(0) for axis in range(x.rank)] for end in ends
+        ]
+        read_sizes = functools.partial(node.read_sizes, name="shape")
+    shape = read_sizes(
+        [whole(size) + lead + trail for size, lead, trail in zip(x.shape, *sides, strict=True)]
+    )
+    before, after = ([size_in(amount) or as_position(amount) for amount in side] for side in sides)
+    return before, after, shape
+
+
+@lowers("CenterCropPad")
+def center_crop_pad(node: Node) -> Tensor:
+    x, shape = node.builder.cheap(node[0]), list(node[0].shape)
+    for axis, size in zip(node.get("axes", range(x.rank)), node.sizes(1) or (), strict=True):
+        shape[axis] = size
+    shifts = [
+        maximum(old - new, 0) // 2 - maximum(new - old, 0) // 2
+        for old, new in zip(x.shape, shape, strict=True)
+    ]
+
+    def at(index: Index) -> Scalar:
+        source = tuple(map(Expr.__add__, index, shifts))
+        return within(inside(source, x.shape), x.at(source), literal(0, x.dtype))
 
     return Tensor(tuple(shape), at)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -18,6 +19,7 @@ from tensorkiln.backends.cuda.ir.scalar import (
 )
 from tensorkiln.backends.cuda.ir.scalar import node as scalar_node
 from tensorkiln.backends.cuda.ir.steps import fits_a_row
+from tensorkiln.backends.cuda.lowering.axes import is_data, split_by_axes
 from tensorkiln.backends.cuda.lowering.broadcast import along, combine
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, replaced
@@ -56,8 +58,12 @@ def _mean(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
     return reduce(node, "add", x, axes).map(lambda total: total / _count(x, axes))
 
 
+def _real(x: Scalar) -> Scalar:
+    return x if x.dtype.is_float else cast(x, DType.FLOAT32)
+
+
 def _in_floats(op: str, x: Scalar) -> Scalar:
-    return cast(apply(op, cast(x, DType.FLOAT32)), x.dtype)
+    return cast(apply(op, _real(x)), x.dtype)
 
 
 _REDUCTIONS: dict[str, tuple[str, Callable[[Scalar], Scalar], str]] = {
@@ -74,19 +80,26 @@ _REDUCTIONS: dict[str, tuple[str, Callable[[Scalar], Scalar], str]] = {
 
 @lowers(*_REDUCTIONS, "ReduceMean", "ReduceLogSumExp")
 def reduction(node: Node) -> Tensor:
+    if is_data(node.optional(1)):
+        x, pairs, shape = split_by_axes(node, node[0], node[1])
+        return _reduced(node, x, pairs).reshape(shape)
     x, given = node[0], node.integers(1)
     everything = [] if node.get("noop_with_empty_axes", 0) else list(range(x.rank))
     axes = sorted({axis % x.rank for axis in given}) if given else everything
+    return _kept(node, _reduced(node, x, axes), axes)
+
+
+def _reduced(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
     if node.op == "ReduceMean":
         y = _mean(node, x, axes)
     elif node.op == "ReduceLogSumExp":
-        y = _log_sum_exp(node, node.builder.cheap(node.floats(0)), axes)
+        y = _log_sum_exp(node, node.builder.cheap(x.map(_real)), axes).map(lambda y: cast(y, x.dtype))
     else:
         op, before, after = _REDUCTIONS[node.op]
         y = reduce(node, op, x.map(before), axes).map(
             lambda value: _in_floats(after, value) if after else value
         )
-    return _kept(node, y, axes)
+    return y
 
 
 def _kept(node: Node, y: Tensor, axes: Sequence[int]) -> Tensor:
@@ -96,7 +109,9 @@ def _kept(node: Node, y: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _log_sum_exp(node: Node, x: Tensor, axes: Sequence[int]) -> Tensor:
-    top = reduce(node, "max", x, axes).map(lambda top: select(apply("lt", apply("abs", top), 3e38), top, 0))
+    top = reduce(node, "max", x, axes).map(
+        lambda top: select(apply("lt", apply("abs", top), math.inf), top, 0)
+    )
     sums = reduce(node, "add", combine(node, lambda x, top: apply("exp", x - top), x, top), axes)
     return combine(node, lambda total, top: apply("log", total) + top, sums, top)
 
@@ -170,7 +185,9 @@ def loss(node: Node) -> list[Tensor]:
     if how != "none":
         y = reduce(node, "add", y, axes).reshape([])
     if how == "mean":
-        weights = reduce(node, "add", Tensor(labels.shape, lambda index: counted(index, literal(1))), axes)
+        weights = reduce(
+            node, "add", Tensor(labels.shape, lambda index: counted(index, literal(1, logs.dtype))), axes
+        )
         y = combine(node, Scalar.__truediv__, y, weights.reshape([]))
     return [y, logs]
 

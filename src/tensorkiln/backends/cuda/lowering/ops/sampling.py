@@ -8,13 +8,13 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from tensorkiln.backends.cuda.ir.index import Expr, Index, clamp, expr, unflatten
+from tensorkiln.backends.cuda.ir.index import Expr, Index, clamp, expr, product, unflatten
 from tensorkiln.backends.cuda.ir.scalar import Scalar, apply, as_position, cast, clip, literal, real, select
 from tensorkiln.backends.cuda.lowering.implicit_gemm import convolve
 from tensorkiln.backends.cuda.lowering.node import Node, fixed, lowers
-from tensorkiln.backends.cuda.lowering.ops.conv_matmul import with_bias
+from tensorkiln.backends.cuda.lowering.ops.conv_matmul import batched, with_bias
 from tensorkiln.backends.cuda.lowering.ops.resize import cubic_weight
-from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError
+from tensorkiln.backends.cuda.lowering.tensor import Tensor
 from tensorkiln.backends.cuda.lowering.weights import weights_of
 from tensorkiln.backends.cuda.lowering.window import over_window, pointwise, slides_of, sources
 from tensorkiln.engine.dtypes import DType
@@ -135,11 +135,9 @@ def _rounded(value: Scalar) -> Scalar:
 def deformable_convolution(node: Node) -> Tensor:
     """Deformable im2col (Dai et al., 2017): each tap's samples become channels of a 1×1 convolution."""
     x, weights = node.builder.cheap(node.floats(0)), weights_of(node.source.inputs[1])
-    if weights is None:
-        raise UnsupportedError("its weights are not constant")
     offsets, mask = node.builder.cheap(node[2]), node.optional(4)
     mask = mask and node.builder.cheap(mask)
-    outputs, channels, *kernel = weights.shape
+    outputs, channels, *kernel = (fixed(size, "the shape of the weights") for size in node[1].shape)
     slides, groups, count = slides_of(node, x.shape[2:], kernel), node.get("group", 1), math.prod(kernel)
 
     def at(index: Index) -> Scalar:
@@ -158,6 +156,12 @@ def deformable_convolution(node: Node) -> Tensor:
         return value if mask is None else value * mask.at((index[0], shift, *index[2:]))
 
     samples = Tensor((x.shape[0], expr(groups * count * channels), *(slide.outputs for slide in slides)), at)
+    if weights is None:
+        filters = node[1].move_axis(1, -1).reshape([groups, outputs // groups, count * channels])
+        columns = samples.reshape([x.shape[0], groups, count * channels, product(samples.shape[2:])])
+        return with_bias(
+            node, batched(node, filters, columns).reshape([x.shape[0], outputs, *samples.shape[2:]]), 3
+        )
     by_tap = weights.as_floats().transpose(0, *range(2, x.rank), 1)
     flat = by_tap.then("reshape", outputs, count * channels, *[1] * len(kernel))
     return with_bias(node, convolve(node, samples, flat, pointwise(samples.shape[2:]), groups), 3)

@@ -19,10 +19,11 @@ from tensorkiln.backends.cuda.ir.index import (
     minimum,
     unflatten,
 )
-from tensorkiln.backends.cuda.ir.scalar import Scalar, as_position, cast, literal, position, within
+from tensorkiln.backends.cuda.ir.scalar import Scalar, apply, as_position, cast, neutral, position, within
 from tensorkiln.backends.cuda.ir.scalar import node as scalar_node
 from tensorkiln.backends.cuda.ir.steps import Map, Store
 from tensorkiln.backends.cuda.ir.storage import Stored, dense
+from tensorkiln.backends.cuda.lowering.axes import fold_around, is_data
 from tensorkiln.backends.cuda.lowering.builder import Builder, strides_of
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, read, replaced
@@ -33,9 +34,9 @@ _CHUNK, _STRIDED_CHUNK = 1024, 256  # short chunks leave room in a tile for the 
 _FEW_CHUNKS = 32
 
 
-def _in_chunks(x: Tensor) -> Tensor:
-    """[..., length] as [..., chunks, width], filled up with zeros. One block sums along one chunk."""
-    length, zero = x.shape[-1], literal(0, x.dtype)
+def _in_chunks(x: Tensor, op: str = "add") -> Tensor:
+    """[..., length] as [..., chunks, width], filled up with neutral values. One block scans one chunk."""
+    length, zero = x.shape[-1], neutral(op, x.dtype)
     if highest(length) <= _ONE_BLOCK:
         width, chunks = max(int(highest(length)), 2), expr(1)
     else:
@@ -50,28 +51,30 @@ def _in_chunks(x: Tensor) -> Tensor:
     return Tensor((*x.shape[:-1], chunks, expr(width)), at)
 
 
-def _inclusive_scan(builder: Builder, chunked: Tensor) -> Scalar:
+def _inclusive_scan(builder: Builder, chunked: Tensor, op: str = "add") -> Scalar:
     """At the position `chunked.axes`, the sum up to and with it. A step must have the last axis as a row."""
-    zero, (*lead, chunk, _) = literal(0, chunked.dtype), exprs(chunked.axes)
-    own = scalar_node("running", chunked.dtype, chunked.element, zero)
+    zero, (*lead, chunk, _) = neutral(op, chunked.dtype), exprs(chunked.axes)
+    own = scalar_node("running", chunked.dtype, chunked.element, zero, detail=op)
     shape = chunked.shape[:-1]
     if shape[-1] == 1:
         return own
-    totals = builder.reduce("add", shape, chunked.shape[-1:], lambda at, lane: chunked.at((*at, *lane)))
+    totals = builder.reduce(op, shape, chunked.shape[-1:], lambda at, lane: chunked.at((*at, *lane)))
     if shape[-1].usual > _FEW_CHUNKS:
-        return own + within([chunk - 1], prefix_sums(builder, totals).at((*lead, chunk - 1)), zero)
+        return apply(
+            op, own, within([chunk - 1], prefix_sums(builder, totals, op).at((*lead, chunk - 1)), zero)
+        )
 
     def earlier(at: Index, other: Index) -> Scalar:
         return within([at[-1] - 1 - other[0]], totals.at((*at[:-1], *other)), zero)
 
-    return own + builder.reduce("add", shape, shape[-1:], earlier).at((*lead, chunk))
+    return apply(op, own, builder.reduce(op, shape, shape[-1:], earlier).at((*lead, chunk)))
 
 
-def prefix_sums(builder: Builder, x: Tensor) -> Tensor:
-    """Along the last axis."""
-    chunked, target = _in_chunks(x), dense(x.shape, x.dtype)
+def prefix_sums(builder: Builder, x: Tensor, op: str = "add") -> Tensor:
+    """Along the last axis. With the op "mul", they are products."""
+    chunked, target = _in_chunks(x, op), dense(x.shape, x.dtype)
     *lead, chunk, lane = exprs(chunked.axes)
-    store = Store(target, (*lead, chunk * chunked.shape[-1] + lane), _inclusive_scan(builder, chunked))
+    store = Store(target, (*lead, chunk * chunked.shape[-1] + lane), _inclusive_scan(builder, chunked, op))
     builder.add(Map(axes=chunked.axes, stores=[store], row=chunked.axes[-1]))
     return read(target)
 
@@ -124,14 +127,17 @@ def compress(node: Node) -> Tensor:
     return x.view(replaced(x.shape, axis, count), lambda index: replaced(index, axis, *place(index[axis])))
 
 
-@lowers("CumSum")
+@lowers("CumSum", "CumProd")
 def cumulative_sum(node: Node) -> Tensor:
-    (axis,), dtype = node.integers(1) or [0], node[0].dtype
-    x, zero = node[0].move_axis(axis, -1), literal(0, dtype)
+    op = "add" if node.op == "CumSum" else "mul"
+    x, (axis,) = (
+        (fold_around(node, node[0], node[1]), [1]) if is_data(node[1]) else (node[0], node.integers(1) or [0])
+    )
+    x, zero = x.move_axis(axis, -1), neutral(op, x.dtype)
 
     def turned(y: Tensor) -> Tensor:
         return y.narrow(-1, y.shape[-1] - 1, y.shape[-1], -1) if node.get("reverse", 0) else y
 
-    sums = prefix_sums(node.builder, turned(x))
+    sums = prefix_sums(node.builder, turned(x), op)
     earlier = Tensor(x.shape, lambda at: within([at[-1] - 1], sums.at((*at[:-1], at[-1] - 1)), zero))
-    return turned(earlier if node.get("exclusive", 0) else sums).move_axis(-1, axis)
+    return turned(earlier if node.get("exclusive", 0) else sums).move_axis(-1, axis).reshape(node[0].shape)

@@ -27,7 +27,7 @@ from tensorkiln.backends.cuda.ir.storage import dense
 from tensorkiln.backends.cuda.lowering.builder import Builder
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
 from tensorkiln.backends.cuda.lowering.shape_values import elements_of
-from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, read, replaced
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, read, replaced
 from tensorkiln.engine.dtypes import DType
 
 _TOP = 2**31 - 1
@@ -38,13 +38,13 @@ _FEW_KEYS = 2**14  # in all rows: for more, one more pass costs less than search
 
 
 def key_of(value: Scalar, place: Expr, *, largest: bool = True) -> Scalar:
-    """Among equal values the first index wins. NaN counts as larger than all else."""
+    """For values of up to 32 bits. Among equal ones the first index wins. NaN is larger than all else."""
     if value.dtype == DType.FLOAT32:
         bits = scalar_node("bits", DType.INT32, value)
         rank = select(apply("lt", bits, 0), -apply("and", bits, _TOP), bits)
         rank = select(apply("eq", value, value), rank, _TOP)
-    elif value.dtype in (DType.INT64, DType.UINT32):
-        raise UnsupportedError(f"no GPU kernel sorts {value.dtype}")
+    elif value.dtype == DType.UINT32:
+        rank = apply("xor", cast(value, DType.INT32), -(2**31))
     else:
         rank = cast(value, DType.INT32)
     rank = rank if largest else apply("xor", rank, -1)
@@ -133,14 +133,26 @@ def sort_rows(builder: Builder, keys: Tensor, lengths: Tensor, usual: int | None
     return sort(builder, Tensor((*lengths.shape, longest), padded), longest)
 
 
+def argsort(builder: Builder, x: Tensor, wanted: Expr, *, largest: bool) -> Tensor:
+    """The places of the first `wanted` along the last axis. The sort is stable, so int64 takes two."""
+    if x.dtype != DType.INT64:
+        keys = Tensor(x.shape, lambda index: key_of(x.at(index), index[-1], largest=largest))
+        return largest_keys(builder, keys, wanted).map(lambda key: position(index_in(key)))
+
+    def gathered(y: Tensor, places: Tensor) -> Tensor:
+        return y.view(places.shape, lambda index: replaced(index, -1, as_position(places.at(index))))
+
+    by_low = argsort(builder, x.map(lambda value: cast(value, DType.UINT32)), x.shape[-1], largest=largest)
+    high = gathered(x, by_low).map(lambda value: cast(apply("shr", value, 32), DType.INT32))
+    return gathered(by_low, argsort(builder, high, wanted, largest=largest))
+
+
 @lowers("TopK")
 def top_k(node: Node) -> list[Tensor]:
     axis, largest = node.axis(node[0].rank, -1), bool(node.get("largest", 1))
     x = node.builder.cheap(node[0]).move_axis(axis, -1)
     wanted = node.size_between(elements_of(node[1])[0], expr(0), x.shape[-1] + 1)
     node.builder.require(x.shape[-1] - wanted, f"{node.label} asks for more elements than there are.")
-    keys = Tensor(x.shape, lambda index: key_of(x.at(index), index[-1], largest=largest))
-    best = largest_keys(node.builder, keys, wanted)
-    values = x.view(best.shape, lambda index: replaced(index, -1, index_in(best.at(index))))
-    indices = best.map(lambda key: cast(position(index_in(key)), DType.INT64))
-    return [values.move_axis(-1, axis), indices.move_axis(-1, axis)]
+    best = argsort(node.builder, x, wanted, largest=largest)
+    values = x.view(best.shape, lambda index: replaced(index, -1, as_position(best.at(index))))
+    return [values.move_axis(-1, axis), best.map(lambda at: cast(at, DType.INT64)).move_axis(-1, axis)]

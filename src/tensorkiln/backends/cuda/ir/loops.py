@@ -1,0 +1,80 @@
+"""The step of the kernel IR that repeats other steps, for Loop, Scan and the recurrent layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.ir.index import Dim, Expr, Var
+from tensorkiln.backends.cuda.ir.scalar import Scalar, node
+from tensorkiln.backends.cuda.ir.steps import Procedure, Program, Store
+from tensorkiln.backends.cuda.ir.storage import Stored, holders
+from tensorkiln.engine.dtypes import DType
+
+
+def gate(number: int) -> Scalar:
+    """In a `Cell`: the product of the whole hidden state with this unit's weights for that gate."""
+    return node("gate", DType.FLOAT32, detail=number)
+
+
+def state(number: int) -> Scalar:
+    """In a `Cell`: a value that this unit has carried over. The first is the hidden state."""
+    return node("state", DType.FLOAT32, detail=number)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A loop as each unit of a recurrent layer sees it, which lets a kernel keep the state in registers.
+
+    The loop's axes are the direction, the sample and the unit. `weights` has a load for each gate, along
+    `depth` in whole vectors. At each `time`, `stores` are made and `updates` become the state.
+    """
+
+    time: Var
+    depth: Var
+    weights: tuple[Scalar, ...]
+    initial: tuple[Scalar, ...]
+    updates: tuple[Scalar, ...]
+    stores: tuple[Store, ...]
+    last_stores: tuple[Store, ...]
+
+
+@dataclass(eq=False, kw_only=True)
+class Loop(Procedure):
+    """Runs `body` for each `iteration` below `trips`, and below the number in `limit`, which it may lower.
+
+    The body knows each buffer that outlives an iteration by `ports`: an input to read it and an output to
+    write it, so that passes can treat the body as any other program. `counters` must start as zeros.
+    `cell` says the same as the body, where it can.
+    """
+
+    iteration: Dim
+    trips: Expr
+    body: Program
+    ports: dict[Stored, Stored]
+    counters: Stored
+    limit: Stored | None = None
+    cell: Cell | None = None
+
+    def outside(self, stored: Stored) -> Stored:
+        return self.ports.get(stored, stored)
+
+    def loads(self) -> list[Scalar]:
+        return [load for step in self.body.steps for load in step.loads()]
+
+    def reads(self) -> list[Stored]:
+        own = {stored for step in self.body.steps for stored in step.writes()}
+        given = (stored for step in self.body.steps for stored in step.reads() if stored not in own)
+        return list(dict.fromkeys([*map(self.outside, given), *self.updates, *holders([self.trips])]))
+
+    def writes(self) -> list[Stored]:
+        written = (self.outside(stored) for step in self.body.steps for stored in step.writes())
+        return list(dict.fromkeys([*self.outputs, *written, self.counters]))
+
+
+def with_bodies(program: Program) -> Iterator[Program]:
+    """The bodies of the program's loops, innermost first, and then the program."""
+    for step in program.steps:
+        if isinstance(step, Loop):
+            yield from with_bodies(step.body)
+    yield program
