@@ -21,6 +21,7 @@ from tensorkiln.engine.weights import TensorStore
 from tensorkiln.runtime import cuda
 from tensorkiln.runtime.cuda.streams import Stream
 from tensorkiln.runtime.devices import plan_for
+from tests.cuda.test_recurrent import layer
 from tests.native.driver_bridge import Bridge
 from tests.native.samples import cpu_segment, to_bytes, with_plan
 from tests.support import toy_plan
@@ -154,6 +155,18 @@ MODELS = {
         [(np.arange(4)[None], (1, "length"))],
         {},
         [[np.arange(7)[None]], [np.arange(18)[None]]],
+    ),
+    "lstm": (
+        layer("LSTM", 5, direction="bidirectional"),
+        [(noise(2, 2, 6), ("steps", "batch", 6))],
+        {"precision": "fp16"},
+        [[noise(1, 3, 6)], [noise(3, 1, 6)]],
+    ),
+    "shape as data": (
+        lambda b, x, shape: b("Add", b("Reshape", x, shape), b("RandomNormal", shape=[1], seed=1.0)),
+        [noise(6), np.array([2, 3])],
+        {},
+        [[noise(6), np.array([2, 3])], [noise(6), np.array([-1, 1])]],
     ),
     "nms": (
         detections,

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from tensorkiln.graph.build import Builder, make_input
 from tensorkiln.graph.edit import detach, take_over
-from tensorkiln.graph.query import attribute, dims, is_read, operand, required
+from tensorkiln.graph.query import attribute, is_read, operand, static_shape
 
 T = TypeVar("T")
 Write = Callable[..., T]  # applies an operator of ONNX, as a `Builder` does
@@ -150,7 +150,7 @@ def write_as_scans(node: ir.Node, rounded: Callable[[Builder, ir.Value], ir.Valu
             for slot, value in given.items()
             if value is not None
         }
-        hidden = attribute(node, "hidden_size") or (dims(required(node, R)) or [0])[-1]
+        hidden = attribute(node, "hidden_size") or (static_shape(given[R]) or [0])[-1]
         scans.append(_scan(b, each, own, hidden, backwards, rounded))
     for slot, old in enumerate(node.outputs):
         if is_read(old):

@@ -71,7 +71,7 @@ def _write(step: Loop, body: Mapping[Step, Candidate], target: Target, warps: in
         def argument(given: Stored | Expr) -> str:
             if isinstance(given, Stored):
                 return source.pointer(step.outside(given)).text
-            return number(given.replace({step.iteration: iteration}.get)).text
+            return number(given.replace(lambda leaf: iteration if leaf == step.iteration else None)).text
 
         source.line(f"iteration = (ticket // {each}).to(tl.int32)")
         source.line(f"place = (ticket - iteration.to(tl.int64) * {each}).to(tl.int32)")

@@ -116,6 +116,12 @@ def _suppression(make: _Layers, corners: ir.Value, scores: ir.Value) -> ir.Value
     return make.b("NonMaxSuppression", corners, scores, [20], [0.3], [0.0])
 
 
+def _recurrence(make: _Layers, x: ir.Value) -> ir.Value:
+    """With so many units, the state passes between blocks."""
+    w, r = make.weights((2, 400, 24), 24), make.weights((2, 400, 100), 100)
+    return make.b("LSTM", x, w, r, hidden_size=100, direction="bidirectional")
+
+
 CASES = (
     *(Case("convolution", each, _convolution, [(2, 64, 13, 15)]) for each in PRECISIONS),
     *(Case("first layer and pool", each, _first_layer, [(1, 3, 37, 41)]) for each in ("int8", "fp16")),
@@ -126,6 +132,7 @@ CASES = (
     Case("layer norm and softmax", "fp32", _normalization, [(9, 200)]),
     Case("long reduction", "fp32", _reduction, [(3, 40001)]),
     Case("atomic scatter", "fp32", _scatter, [(300,)]),
+    *(Case("recurrent layer", each, _recurrence, [(3, 11, 24)]) for each in ("fp16", "fp32")),
     Case("top k", "fp32", _top_k, [(3, 500)]),
     Case("non-maximum suppression", "fp32", _suppression, [(1, 150, 4), (1, 2, 150)]),
 )

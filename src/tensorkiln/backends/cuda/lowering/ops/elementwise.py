@@ -28,6 +28,7 @@ from tensorkiln.backends.cuda.lowering.weights import decompressed
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.precision import EXACT_DIVISION
 from tensorkiln.graph.quant_params import EIGHT_BITS, WORDS, QuantParams
+from tensorkiln.graph.query import required
 from tensorkiln.graph.stored_weights import is_compressed_weight
 
 _PLAIN = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mish Sigmoid Sin Sinh"
@@ -179,9 +180,7 @@ def convert(node: Node) -> Tensor:
 
 @lowers("BitCast")
 def reinterpret(node: Node) -> Tensor:
-    old, new = (
-        kernel_type(values[0] and values[0].dtype) for values in (node.source.inputs, node.source.outputs)
-    )
+    old, new = kernel_type(required(node.source, 0).dtype), kernel_type(node.source.outputs[0].dtype)
     if DType.BOOL in (old, new):
         return node[0].map(lambda x: cast(x, new))
     return node[0].map(lambda x: widen(scalar_node("bits", new, cast(x, old))))

@@ -105,10 +105,9 @@ def scatter_into(node: Node) -> Tensor:
         return scatter(node, x, node[2], destination, op)
     if not x.dtype.is_float:
         raise UnsupportedError("no GPU kernel takes the mean of integers")
-    ones = (each.map(lambda _: literal(1)) for each in (x, node[2]))
-    return node.call(
-        "Div", scatter(node, x, node[2], destination, "add"), scatter(node, *ones, destination, "add")
-    )
+    own, given = (each.map(lambda _: literal(1)) for each in (x, node[2]))
+    counts = scatter(node, own, given, destination, "add")
+    return node.call("Div", scatter(node, x, node[2], destination, "add"), counts)
 
 
 @lowers("TensorScatter")

@@ -56,7 +56,7 @@ def _bits(node: Node, shape: Shape) -> Tensor:
 def _fraction(bits: Scalar, part: int = 0) -> Scalar:
     """From 0 to just under 1."""
     own = apply("and", apply("shr", bits, 32 * part), 2**_BITS - 1)
-    return cast(cast(own, DType.INT32), DType.FLOAT32) * 2.0**-_BITS
+    return cast(cast(own, DType.INT32), DType.FLOAT32) * math.ldexp(1, -_BITS)
 
 
 def _as_output(node: Node, y: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ _COSINE_SUMS = {
 
 @lowers(*_COSINE_SUMS)
 def window(node: Node) -> Tensor:
-    (size,), dtype = node.sizes(0) or (), kernel_type(node.source.outputs[0].dtype)
+    (size,), dtype = node.sizes(0) or [expr(0)], kernel_type(node.source.outputs[0].dtype)
     first, second, *rest = _COSINE_SUMS[node.op]
     weights = [node.get("alpha", first), -node.get("beta", second), *rest]
 
