@@ -37,7 +37,7 @@ WITHOUT_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxP", "cuCtxGetCurrent"
 # From cudaTypedefs.h: the driver that first had each function in the form that cuda-bindings 13 calls.
 SINCE = {"cuGraphAddDependencies": 12030, "cuEventElapsedTime": 12080}
 BINDINGS_NAMES = {"cuGraphAddDependencies": "cuGraphAddDependencies_v2"} if cu.CUDA_VERSION < 13000 else {}
-RELEASES = ("Destroy", "Free", "FreeHost", "Unload", "PopCurrent")
+RELEASES = ("Destroy", "Free", "FreeHost", "Unload", "Unregister", "PopCurrent")
 
 
 def view(address, shape, dtype):
@@ -272,6 +272,8 @@ class FakeDriver:
 
     def _check_guards(self, start):
         nbytes = self.memory[start].nbytes
+        if self.memory[start].storage is None:
+            return  # the caller's own memory
         if any((view(edge, GUARD, np.uint8) != 0xA5).any() for edge in (start - GUARD, start + nbytes)):
             self.overruns.append(f"A write went outside a buffer of {nbytes} bytes.")
 
@@ -371,6 +373,14 @@ class FakeDriver:
     def cuMemHostAlloc(self, nbytes, flags):
         return self._allocate(nbytes, on_host=True)
 
+    def cuMemHostRegister(self, address, nbytes, flags):
+        if self._find(address):
+            raise Status("HOST_MEMORY_ALREADY_REGISTERED")
+        self.memory[address] = Memory(None, address, nbytes, on_host=True)
+
+    def cuMemHostUnregister(self, address):
+        assert self.memory.pop(address).storage is None
+
     def cuMemHostGetDevicePointer(self, address, flags):
         return cu.CUdeviceptr(self._span(address, 1))
 
@@ -393,6 +403,17 @@ class FakeDriver:
     def cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
         source = self._span(source, nbytes) if self._find(source) else ctypes.string_at(source, nbytes)
         self.enqueue(stream, functools.partial(ctypes.memmove, self._span(target, nbytes), source, nbytes))
+
+    def cuMemcpy2DAsync(self, copy, stream):
+        assert (copy.srcMemoryType, copy.dstMemoryType) == (1, 2)
+        if min(copy.srcPitch, copy.dstPitch) < copy.WidthInBytes:
+            raise Status("INVALID_VALUE")
+        for row in range(copy.Height):
+            target, source = (
+                int(copy.dstDevice) + row * copy.dstPitch,
+                int(copy.srcHost) + row * copy.srcPitch,
+            )
+            self.cuMemcpyHtoDAsync(target, self._span(source, copy.WidthInBytes), copy.WidthInBytes, stream)
 
     def cuMemcpyDtoHAsync(self, target, source, nbytes, stream):
         pinned = self._find(target) and self._span(target, nbytes)

@@ -15,7 +15,8 @@ from tensorkiln.engine.file import engine_parts
 from tensorkiln.engine.schema import TensorSpec
 from tensorkiln.runtime import predictor
 from tensorkiln.runtime.cuda import Buffer, DeviceArray, find_device
-from tensorkiln.runtime.cuda.vision import painting, preprocess
+from tensorkiln.runtime.cuda.memory import locate
+from tensorkiln.runtime.cuda.vision import painting, preprocess, recurring
 from tensorkiln.vision.heads import Head
 from tensorkiln.vision.resize import Placement
 from tensorkiln.vision.sources import read_frames
@@ -271,6 +272,67 @@ def test_a_camera_may_reuse_its_buffer(engine, where):
     results = list(engine.predict(camera(), batch=4))
     assert [box[0] for box in boxes(results)] == list(range(0, 16, 2))
     assert np.array_equal(results[0].original, scene(box=(0, 8, 48, 16)))
+
+
+def large_scene(left, height=384):
+    frame = scene(512, height, (16 * left, 96, 400, 200), (200, 0, 0))
+    assert frame.nbytes >= recurring.FEWEST_BYTES
+    return frame
+
+
+def summary(results):
+    return [(result.boxes.tolist(), result.scores.tolist(), result.labels.tolist()) for result in results]
+
+
+@pytest.mark.parametrize(
+    ("resize", "height", "bgr"), [("stretch", 352, True), ("stretch", 384, False), ("crop", 1056, False)]
+)
+def test_frames_that_recur_are_read_where_they_lie(engine, resize, height, bgr):
+    frames = [large_scene(1, height), *np.stack([large_scene(2, height), large_scene(3, height)])]
+    settings = {"resize": resize, "interpolation": "opencv"}
+    with tk.load(
+        b"".join(engine_parts(dataclasses.replace(engine.data, preprocess=settings))), "cuda"
+    ) as own:
+        results = list(own.predict(iter(frames * 3), bgr=bgr))
+        assert summary(results) == summary(own.predict(frames, bgr=bgr)) * 3
+    assert len({str(each) for each in summary(results)}) == 3 or resize == "crop"
+    copied = [not np.shares_memory(result.original, frames[n % 3]) for n, result in enumerate(results)]
+    assert copied == [True] * 3 + [False] * 6
+    assert np.array_equal(results[8].plot(), results[2].plot())
+    with find_device(0):
+        assert not any(locate(frame.ctypes.data) for frame in frames)  # no longer pinned
+
+
+def test_a_still_camera_may_start_to_move(engine):
+    lefts, frame = [1, 1, 1, 1, 2, 3, 3, 4], large_scene(0)
+
+    def camera():
+        for left in lefts:
+            frame[...] = large_scene(left)
+            yield frame
+
+    results = list(engine.predict(camera()))
+    assert summary(results) == summary(engine.predict(list(map(large_scene, lefts))))
+    for number in (0, 4, 5, 6, 7):
+        assert np.array_equal(results[number].original, large_scene(lefts[number]))
+    with pytest.raises(tk.InputError, match="holds another picture"):
+        results[3].plot()
+
+
+def test_a_camera_that_changes_one_pixel_is_copied(engine):
+    frame = large_scene(1)
+
+    def camera():
+        for frame[0, 0, 0] in range(4):
+            yield frame
+
+    assert [result.original[0, 0, 0] for result in list(engine.predict(camera()))] == [0, 1, 2, 3]
+
+
+def test_two_streams_may_share_their_frames(engine):
+    frames = [large_scene(1)] * 4
+    for first, second in zip(engine.predict(iter(frames)), engine.predict(iter(frames)), strict=True):
+        assert summary([first]) == summary([second]) and len(first.boxes)
 
 
 def test_a_function_runs_on_the_host_with_one_warning(engine):

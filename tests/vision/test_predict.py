@@ -8,6 +8,7 @@ import itertools
 import json
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -75,6 +76,30 @@ def test_a_camera_may_reuse_its_buffer_and_is_read_only_a_little_ahead():
         assert next(results).boxes[0, 0] == taken[count - 1] and len(taken) <= count + 3
     results.close()
     assert threading.active_count() == threads
+
+
+def test_only_a_frame_that_its_source_can_still_reach_is_copied():
+    addresses, kept = [], []
+
+    def give(frame, keep=lambda frame: None):
+        addresses.append(frame.ctypes.data)
+        kept.append(keep(frame))
+        return frame
+
+    def source():
+        yield give(scene())
+        yield give(scene()[..., ::-1])
+        yield give(np.frombuffer(scene().tobytes(), np.uint8).reshape(32, 64, 3), lambda frame: frame)
+        yield give(scene(), lambda frame: frame)
+        yield give(scene(), lambda frame: frame[1:])
+        yield give(scene(), memoryview)
+        yield give(scene(), weakref.ref)
+        yield give(scene()[1:], lambda frame: frame.base)
+        yield give(np.frombuffer(bytearray(scene()), np.uint8).reshape(32, 64, 3))
+
+    results = list(detector().predict(source()))
+    copied = [result.original.ctypes.data != at for result, at in zip(results, addresses, strict=True)]
+    assert copied == [False] * 3 + [True] * 6
 
 
 def test_results_ahead_of_a_sources_error_are_given():

@@ -259,7 +259,7 @@ class Engine:
             head: In place of the engine's, in any form that `build` takes.
             labels: The classes' names, in place of the engine's.
             bgr: Arrays have blue first, as OpenCV's do.
-            copy: An iterator's frames are copied, in case it reuses their memory. False saves that time.
+            copy: Guards against an iterator that writes a frame over an earlier one. False saves that time.
             on_error: Called with the error of each file that cannot be read. By default, one of many is
                 skipped with a warning, and one by itself raises.
         """

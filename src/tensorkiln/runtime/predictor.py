@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorkiln.engine.cores import usable_cores
 from tensorkiln.engine.errors import InputError, OptionError
 from tensorkiln.engine.progress import warn
 from tensorkiln.engine.schema import TensorSpec
@@ -27,10 +28,12 @@ from tensorkiln.runtime.overlap import overlapped
 from tensorkiln.vision import tiles
 from tensorkiln.vision.heads import Head, Signature, choices_hint, tell_head
 from tensorkiln.vision.images import read_image
+from tensorkiln.vision.ownership import BorrowedPixels
 from tensorkiln.vision.preprocess import ImageLayout, Preprocess
 from tensorkiln.vision.resize import Placement
 from tensorkiln.vision.results import Result
-from tensorkiln.vision.sources import Frame, is_one_image, is_video, on_host, read_frames
+from tensorkiln.vision.sources import Frame, Hold, is_one_image, is_video, on_host, read_frames
+from tensorkiln.vision.taps import spaced_rows
 from tensorkiln.vision.views import DeviceFrame
 
 Pixels: TypeAlias = Array | DeviceFrame
@@ -120,15 +123,29 @@ class Predictor:
         on_gpu: bool,
     ) -> Generator[Result, None, None]:
         """One image runs in the calling thread. On the CPU, the network itself takes all the cores."""
-        frames = read_frames(source, bgr, copy, self._gpu.hold if self._gpu else on_host)
+        resources = contextlib.ExitStack()
+        frames = read_frames(source, bgr, copy, self._holder(resources))
         jobs = (functools.partial(self.predict, each) for each in self._jobs(frames))
         if is_one_image(source):
-            return _delivered((job() for job in jobs), on_error or _fail)
-        threads = min(os.cpu_count() or 1, _MOST_THREADS, _FRAMES_IN_FLIGHT // self._frames_in_job)
+            return _delivered((job() for job in jobs), on_error or _fail, resources)
+        threads = min(usable_cores(), _MOST_THREADS, _FRAMES_IN_FLIGHT // self._frames_in_job)
         one_file = isinstance(source, str | os.PathLike) and is_video(source)
-        return _delivered(
-            overlapped(jobs, max(threads, 2) if on_gpu else 2), on_error or (_fail if one_file else _skip)
-        )
+        groups = overlapped(jobs, max(threads, 2) if on_gpu else 2)
+        return _delivered(groups, on_error or (_fail if one_file else _skip), resources)
+
+    def _holder(self, resources: contextlib.ExitStack) -> Hold:
+        """Some rows of a frame are enough, unless the host is to change its channels or cut it into tiles."""
+        if (gpu := self._gpu) is None:
+            return on_host
+        if self._layout.channels != 3 or self._head.task == "image-to-image":
+            return gpu.hold
+
+        @functools.lru_cache(64)
+        def rows_of(width: int, height: int) -> range:
+            return spaced_rows(self._place(width, height), self._preprocess.interpolation)
+
+        recurring = resources.enter_context(contextlib.closing(gpu.recurring_frames(rows_of)))
+        return lambda frame, copy: (copy and recurring.upload(frame)) or gpu.hold(frame, copy)
 
     def _jobs(self, frames: Iterable[Frame]) -> Iterator[list[Frame]]:
         """Files are decoded by their job's thread, and so are spread over as many as there can be."""
@@ -157,12 +174,14 @@ class Predictor:
             results.append(Result(**fields))
         return results
 
-    def _read(self, frame: Frame) -> tuple[Pixels, Pixels | str] | InputError:
+    def _read(self, frame: Frame) -> tuple[Pixels, Pixels | BorrowedPixels | str] | InputError:
         """The pixels, and what a result keeps of them: of a file, only its path."""
         try:
             given = frame.read()
-            if isinstance(given, np.ndarray | DeviceFrame):
+            if isinstance(given, np.ndarray):
                 return given, given
+            if isinstance(given, DeviceFrame):
+                return given, given.on_host or given
             image = read_image(given) if isinstance(given, bytes) else given
             pixels = self._preprocess.pixels(image, max(self._layout.channels, 3))
         except InputError as error:
@@ -248,9 +267,11 @@ def _groups(
 
 
 def _delivered(
-    groups: Generator[list[Result | InputError], None, None], on_error: Callable[[InputError], object]
+    groups: Generator[list[Result | InputError], None, None],
+    on_error: Callable[[InputError], object],
+    resources: contextlib.ExitStack,
 ) -> Generator[Result, None, None]:
-    with contextlib.closing(groups):
+    with resources, contextlib.closing(groups):
         for result in itertools.chain.from_iterable(groups):
             if isinstance(result, InputError):
                 on_error(result)

@@ -16,6 +16,7 @@ from tensorkiln.engine.errors import InputError
 from tensorkiln.engine.weights import Array
 from tensorkiln.vision import drawing
 from tensorkiln.vision.images import read_image, to_image, to_pixels
+from tensorkiln.vision.ownership import BorrowedPixels
 from tensorkiln.vision.views import DeviceFrame
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Result:
     source: str | None = None
     frame: int | None = None
     time: float | None = None
-    original: Array | DeviceFrame | str | None = field(default=None, repr=False)
+    original: Array | DeviceFrame | BorrowedPixels | str | None = field(default=None, repr=False)
 
     @property
     def class_names(self) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +18,14 @@ from tensorkiln.engine.protection import note_read
 from tensorkiln.engine.weights import Array
 from tensorkiln.vision import video
 from tensorkiln.vision.images import CHANNEL_MODES, IMAGE_SUFFIXES, host_array, is_image, list_images
+from tensorkiln.vision.ownership import may_change
 from tensorkiln.vision.views import DeviceFrame, offset_in, stand_in
 
 Hold: TypeAlias = Callable[[Any, bool], Any]
-"""Gives any library's array as NumPy's or as a `DeviceArray`, and with True as a copy."""
+"""Gives any library's array as NumPy's or as a `DeviceArray`.
+
+With True it gives what the source cannot change: a copy, or a `DeviceFrame`.
+"""
 
 _STREAM = re.compile(r"[a-z][a-z0-9+]+://|/dev/video\d+$", re.IGNORECASE)
 _SOURCES = "Pass an image, a video, a folder, a list file, a frame of uint8, or any iterable of those."
@@ -106,12 +111,13 @@ def _fail(error: InputError) -> NoReturn:
 
 
 def _of_items(items: Iterable[Any], bgr: bool, copy: bool, hold: Hold) -> Iterator[Frame]:
-    number = 0
+    number, of_one_name = 0, object()
     for item in items:
         if isinstance(item, str | os.PathLike):
             yield from _of_files(list_sources(item))
             continue
-        for image in _images(item, bgr, copy, hold):
+        is_held_elsewhere = sys.getrefcount(item) > sys.getrefcount(of_one_name)
+        for image in _images(item, bgr, copy and may_change(item, is_held_elsewhere), hold):
             yield Frame(_giving(image), number=number)
             number += 1
 
@@ -133,6 +139,8 @@ def _images(item: Any, bgr: bool, copy: bool, hold: Hold) -> list[Any]:
             raise InputError(f"A frame is a {type(item).__name__}.", _SOURCES)
         return [item.copy() if copy else item]
     held = hold(item, copy)
+    if isinstance(held, DeviceFrame):
+        return [held.with_channels_reversed() if bgr else held]
     whole = held if isinstance(held, np.ndarray) else stand_in(held.shape, held.dtype)
     views = [_pixels(each, bgr) for each in (whole if whole.ndim == 4 else [whole])]
     if whole is held:

@@ -59,6 +59,12 @@ def taps_for(placement: Placement, interpolation: str, all_rows: bool) -> Taps:
     return Taps(across, down, rows, not columns_first)
 
 
+def spaced_rows(placement: Placement, interpolation: str) -> range:
+    """Evenly spaced rows, among which are all that have weight."""
+    rows = taps_for(placement, interpolation, False).rows
+    return range(rows[0], rows[-1] + 1, np.gcd.reduce(np.diff(rows)) or 1)
+
+
 def _along(placement: Placement, axis: int, interpolation: str) -> Array:
     window, length = placement.window[axis::2], placement.inner[axis + 2] - placement.inner[axis]
     if interpolation == "opencv":

@@ -69,6 +69,21 @@ class CudaExecutor:
         """
         return self._run(feeds, stream, out)
 
+    def run_rows(
+        self, batch: DeviceArray, out: Mapping[str, DeviceArray], starts: range, stream: int
+    ) -> bool:
+        """Queues a run of `starts.step` rows from each of `starts`, into the same rows of `out`.
+
+        The caller keeps the arrays alive, and orders `stream` after what makes them. False, with nothing
+        queued, if the kernels cannot use those rows where they lie.
+        """
+        self._begin_call()
+        try:
+            with self.device:
+                return self._fast_path is not None and self._fast_path.run_rows(batch, out, starts, stream)
+        finally:
+            self._end_call()
+
     def snapshot(self, value: Any) -> Any:
         """A copy of an input on the host. A large one is pinned, so that `run` need not copy it again."""
         if not isinstance(value, np.ndarray) or value.dtype.hasobject or not value.flags.c_contiguous:
@@ -123,10 +138,7 @@ class CudaExecutor:
         probes: tuple[_GpuProbe, _CpuProbe] | None = None,
     ) -> dict[str, Any]:
         handle = None if stream is None else stream_handle(stream)
-        with self._gate:
-            if self._closed:
-                raise DeviceError("The engine is closed.", hint="Load it again.")
-            self._calls += 1
+        self._begin_call()
         try:
             with self.device:
                 fast_path = None if probes else self._fast_path
@@ -134,10 +146,19 @@ class CudaExecutor:
                     return results
                 return self._call(feeds, handle, out or {}, probes)
         finally:
-            with self._gate:
-                self._calls -= 1
-                if self._closed:
-                    self._quiet.notify_all()
+            self._end_call()
+
+    def _begin_call(self) -> None:
+        with self._gate:
+            if self._closed:
+                raise DeviceError("The engine is closed.", hint="Load it again.")
+            self._calls += 1
+
+    def _end_call(self) -> None:
+        with self._gate:
+            self._calls -= 1
+            if self._closed:
+                self._quiet.notify_all()
 
     def _call(
         self,

@@ -44,6 +44,19 @@ class FastPath:
         is_plain = stream is None and not out and not self._program.device.integrated
         return self._from_host(feeds, lanes) if is_plain else None
 
+    def run_rows(
+        self, batch: DeviceArray, out: Mapping[str, DeviceArray], starts: range, stream: int
+    ) -> bool:
+        """See `CudaExecutor.run_rows`."""
+        instance = self._program.instance(0, ((starts.step, *batch.shape[1:]),))
+        arrays = [batch, *(out[output.name] for output in instance.layout.outputs)]
+        places = [(array.address, array.nbytes // array.shape[0]) for array in arrays]
+        runs = [[address + start * each for address, each in places] for start in starts]
+        if instance.layout.part or any(address % KERNEL_ALIGNMENT for ports in runs for address in ports):
+            return False
+        self._program.launch_each(instance, runs, stream)
+        return True
+
     def _from_host(self, feeds: Mapping[str, Any], lanes: Lanes) -> dict[str, Any] | None:
         arrays = []
         for name, dtype in self._inputs:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from tensorkiln.engine.cores import usable_cores
 from tensorkiln.engine.cuda_plan import aligned
 
 _THREADS = 8
@@ -18,7 +18,7 @@ _QUEUING = 400 << 10  # and this much in the time that a chunk costs in Python, 
 
 def copy_workers() -> ThreadPoolExecutor:
     """Threads for large copies, which one core cannot make as fast as the bus takes them."""
-    return ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "tensorkiln-copy")
+    return ThreadPoolExecutor(min(_THREADS, usable_cores()), "tensorkiln-copy")
 
 
 def copy(

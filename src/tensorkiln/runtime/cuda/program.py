@@ -104,6 +104,16 @@ class Program:
             graph.launch(stream)
             return self._timeline.end(stream, keep, lasting)
 
+    def launch_each(self, instance: Instance, runs: Sequence[Sequence[int]], stream: int) -> None:
+        """`launch`, for several sets of ports in one turn."""
+        with self.lock:
+            self._timeline.begin(stream)
+            try:
+                for ports in runs:
+                    self.bound_graph(instance, ports).launch(stream)
+            finally:
+                self._timeline.end(stream, None)
+
     def capture(self, instance: Instance, ports: Sequence[int], stream: int) -> None:
         """Adds a segment to the caller's own graph."""
         with self.lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -73,19 +74,30 @@ class Detector:
         extras, limit = self._extras.within(outputs), min(settings["max_boxes"], self._capacity)
         nms = settings["agnostic"], float(settings["iou"])
         chosen = _select(workspace, found, images, limit, extras, self._extra_count, nms)
-        for image, (placement, (address, records)) in enumerate(zip(placements, chosen, strict=True)):
-            points = None
-            if settings.get("keypoints"):
-                points = records[:, _FIELDS:].reshape(len(records), *settings["keypoints"])
-            fields = in_source(
-                records[:, :4], records[:, 4].copy(), records[:, 5], points, placement, settings
-            )
+        for image, fields in enumerate(self._in_source([records for _, records in chosen], placements)):
             if self._masks:
+                (address, records), placement = chosen[image], placements[image]
                 weights = range(address + 4 * _FIELDS, address + records.nbytes, records.strides[0])
                 fields["masks"] = self._masks.run(
                     workspace, outputs, image, placement, records[:, :4], weights
                 )
             yield fields
+
+    def _in_source(
+        self, tables: Sequence[Array], placements: Sequence[Placement]
+    ) -> Iterator[dict[str, Any]]:
+        """Neighbours of one size are mapped back together, since NumPy's cost is in its calls."""
+        settings = self._settings
+        for placement, images in itertools.groupby(range(len(tables)), placements.__getitem__):
+            own = [tables[image] for image in images]
+            records, points = np.concatenate(own), None
+            if settings.get("keypoints"):
+                points = records[:, _FIELDS:].reshape(len(records), *settings["keypoints"])
+            fields = in_source(
+                records[:, :4], records[:, 4].copy(), records[:, 5], points, placement, settings
+            )
+            for start, end in itertools.pairwise(itertools.accumulate(map(len, own), initial=0)):
+                yield {name: None if array is None else array[start:end] for name, array in fields.items()}
 
 
 class Classifier:

@@ -25,6 +25,7 @@ from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM
 from tensorkiln.runtime.cuda.vision.outputs import UnreadableError
 from tensorkiln.runtime.cuda.vision.painting import ImageToImage, Segmenter
 from tensorkiln.runtime.cuda.vision.preprocess import preprocessor
+from tensorkiln.runtime.cuda.vision.recurring import RecurringFrames
 from tensorkiln.runtime.cuda.vision.selection import Classifier, Detector
 from tensorkiln.runtime.cuda.vision.stacking import Stacker
 from tensorkiln.runtime.cuda.vision.workspace import Workspace
@@ -56,7 +57,7 @@ class GpuSteps:
         self._copiers = host_copy.copy_workers()
         self._lock = threading.Lock()
         self._functions: dict[str, Function] | None = None
-        self.stacker = Stacker()
+        self.stacker = Stacker(executor)
         self._idle: list[Workspace] = []
         self._decoders: dict[object, _Decoder | None] = {}
         self._said: set[str] = set()
@@ -92,6 +93,9 @@ class GpuSteps:
                 hint=f'Move the frame, or load the engine with device="{array.device}".',
             )
         return self._copied_on_device(array) if copy and array.size else array
+
+    def recurring_frames(self, rows_of: Callable[[int, int], range]) -> RecurringFrames:
+        return RecurringFrames(self._device, self._executor.program.pool, rows_of)
 
     def _copied(self, array: Array) -> Array:
         """Results keep it, so it is not pinned."""
@@ -216,6 +220,6 @@ class GpuSteps:
         """A batch that is under way keeps its workspace and the kernels until it ends."""
         with self._lock:
             self._functions, idle, self._idle = {}, self._idle, []
-        self.stacker = Stacker()  # the old one's stream goes when its last run ends
+        self.stacker = Stacker(self._executor)  # the old one's stream goes when its last run ends
         for workspace in idle:
             workspace.close()
