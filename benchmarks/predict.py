@@ -1,7 +1,8 @@
 """`predict` and `stream` beside their limits and PyTorch: `python -m benchmarks.predict ENGINE`.
 
 Frames are uint8 of `--size`, in ordinary memory, and come from one thread. The limit is the lower of the
-network's rate and the best rate at which whole frames reach the GPU. Memory is the resident size after a
+network's rate and the best rate at which whole frames reach the GPU. The list and the iterators go round the
+same 32 frames. Memory is the resident size after a
 tenth of the frames, and after all of them.
 """
 
@@ -36,6 +37,14 @@ def many(frames, count):
     return itertools.islice(itertools.cycle(frames), count)
 
 
+def camera(frames, count):
+    """Writes only the top of each picture, so that the time is that of `predict`."""
+    buffer = frames[0].copy()
+    for frame in many(frames, count):
+        buffer[:8] = frame[:8]
+        yield buffer
+
+
 def network_rate(engine, frame, runs):
     """Also prints the rate of `stream`."""
     spec, feeds = engine.inputs[0], example_feeds(engine.inputs)
@@ -56,7 +65,7 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--size", default="1920x1080")
     parser.add_argument("--images", help="a folder of photographs to enlarge, in place of noise")
-    parser.add_argument("--frames", type=int, default=1000)
+    parser.add_argument("--frames", type=int, default=4000)
     parser.add_argument("--memory-frames", type=int, default=1000)
     parser.add_argument("--runs", type=int, default=200, help="of the network alone, and of `stream`")
     parser.add_argument("--peer", help="the engine's YOLOv8 as ONNX, for the same job in PyTorch")
@@ -73,10 +82,12 @@ def main():
         limit = min(limit, moved)
 
     rate(engine.predict(list(many(frames, given.frames // 4))))
+    rate(engine.predict(many(frames, given.frames // 4)))
     sources = {
         "a list": lambda: engine.predict(list(many(frames, given.frames))),
         "an iterator, copy=False": lambda: engine.predict(many(frames, given.frames), copy=False),
         "an iterator": lambda: engine.predict(many(frames, given.frames)),
+        "a camera that reuses its buffer": lambda: engine.predict(camera(frames, given.frames // 10)),
     }
     rates = {name: rate(results()) for name, results in sources.items()}
     for name, predicted in rates.items():
@@ -89,7 +100,7 @@ def main():
         predict_peers.compare(engine, given.peer, frames, rows, rates)
 
     if given.memory_frames:
-        results = engine.predict(many(frames, given.memory_frames), copy=False)
+        results = engine.predict(many(frames, given.memory_frames))
         rate(itertools.islice(results, given.memory_frames // 10))
         early = memory(engine)
         rate(itertools.islice(results, given.memory_frames * 9 // 10 - 1))
@@ -100,8 +111,9 @@ def memory(engine):
     host = f"{psutil.Process().memory_info().rss / 1e6:.1f} MB"
     if engine.device == "cpu":
         return host
-    device = engine.executor.device
-    return f"{host} and {(device.total_memory - device.free_memory()) / 1e6:.1f} MB on the GPU"
+    from tests.support.gpu import held_memory
+
+    return f"{host} and {held_memory(engine.executor.device) / 1e6:.1f} MB on the GPU"
 
 
 if __name__ == "__main__":

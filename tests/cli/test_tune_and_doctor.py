@@ -123,6 +123,7 @@ def test_the_self_test_reports_each_kernel(monkeypatch):
     with interpreted_gpu(), untimed_tuner():
         found = json.loads(command("doctor", "--self-test", "--json").out)
         assert found["ok"] and found["kernels"]["cuda:0"]["results"][-1]["kernel"] == "whole plan"
+        assert found["kernels"]["cuda:0"]["results"][0]["case"] == "predict"
         assert "cuda:0  atomic scatter  fp32  whole plan" in command("doctor", "--self-test").out
         monkeypatch.setattr(backend, "compiler_installed", lambda: False)
         finished = command("doctor", "--self-test")

@@ -7,7 +7,7 @@ import pytest
 
 from tensorkiln.backends.cuda import find_target, pipeline
 from tensorkiln.backends.cuda.compile import compiler, nvrtc
-from tensorkiln.backends.cuda.kernels import families
+from tensorkiln.backends.cuda.kernels import families, vision
 from tensorkiln.backends.cuda.self_test import checks
 from tensorkiln.backends.cuda.self_test.cases import CASES
 from tensorkiln.engine.progress import silent
@@ -69,6 +69,21 @@ def test_the_cxx_kernels_are_checked(target, kernels):
         assert_passed(results := checks.check_kernels(find_device(0), silent, CASES[:1]))
     passed = {result.kernel.partition(":")[0] for result in results if result.status == "ok"}
     assert passed >= {f"{kernel}_int8" for kernel in kernels}
+
+
+@pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
+def test_the_kernels_of_predict_are_checked(gpu):
+    results = checks.check_predict(find_device(0), silent)
+    assert {result.status for result in results} == {"ok"}
+    assert all(any(name in result.kernel for result in results) for name in vision._THREADS)
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
+def test_a_wrong_kernel_of_predict_is_named(interpreter):
+    with miscompiled(": job.grey", ": 0"):
+        failed = [each.kernel for each in checks.check_predict(find_device(0), silent) if each.detail]
+    assert failed == ["resample: opencv", "resample: bilinear"]
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from benchmarks.endurance import images, model
 from tensorkiln.runtime.cuda import Buffer, find_device
 from tensorkiln.runtime.cuda.foreign import from_pointer
 from tensorkiln.runtime.cuda.streams import Stream
+from tests.support.gpu import held_memory
 
 pytestmark = pytest.mark.gpu
 
@@ -140,12 +141,13 @@ def test_threads_get_their_own_answers(engine, right, torch):
 
 
 def test_loads_and_closes_leave_no_memory_behind(path, right):
-    free = []
-    for _ in range(30):
-        with tk.load(path, device="cuda") as engine:
-            engine.run(images(300))
-        free.append(find_device(0).free_memory())
-    assert free[-1] >= free[4] - (8 << 20)
+    held = []
+    for loads in (5, 25):
+        for _ in range(loads):
+            with tk.load(path, device="cuda") as engine:
+                engine.run(images(300))
+        held.append(held_memory(find_device(0)))
+    assert held[1] <= held[0] + (8 << 20)
 
 
 def test_time_and_profile(engine):

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import subprocess
 from unittest import mock
 
 import numpy as np
@@ -29,6 +31,15 @@ def place(name):
 
     with interpreted_gpu():
         yield
+
+
+def held_memory(device):
+    """The bytes of the GPU that this process holds. Where the driver does not say, those that all hold."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        lines = subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
+        return int(dict(line.split(",") for line in lines)[str(os.getpid())]) << 20
+    return device.total_memory - device.free_memory()
 
 
 def plan_for(model, precision="fp32", *, store=None, target=None, tune_on=None, ranges=None, **options):

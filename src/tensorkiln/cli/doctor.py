@@ -122,13 +122,13 @@ def _kernel_verdict(device: str) -> dict[str, Any]:
 
 
 def _check_kernels(device: str, progress: Progress) -> list[dict[str, str]]:
-    from tensorkiln.backends.cuda.self_test.checks import check_kernels
+    from tensorkiln.backends.cuda.self_test.checks import check_kernels, check_predict
     from tensorkiln.builder.plans import require_compiler, target_of
     from tensorkiln.runtime import cuda
 
     gpu = cuda.find_device(int(device.removeprefix("cuda:")))
     require_compiler([target_of(gpu)])
-    return [dataclasses.asdict(result) for result in check_kernels(gpu, progress)]
+    return list(map(dataclasses.asdict, check_predict(gpu, progress) + check_kernels(gpu, progress)))
 
 
 def _survey(progress: Progress) -> dict[str, Any]:

@@ -22,7 +22,9 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     replicas: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Copies of the engine. Default: one for each GPU, or 8 CPUs."),
+        typer.Option(
+            min=1, metavar="N", help="Copies of the engine. Default: up to 4 for each GPU, or one for 8 CPUs."
+        ),
     ] = None,
     max_batch: ray_options.MaxBatch = 32,
     max_delay: Annotated[

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import math
 import multiprocessing
 import multiprocessing.connection
 import signal
@@ -11,19 +12,30 @@ import socket
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tensorkiln.builder.loading import load
 from tensorkiln.engine.cores import usable_cores
-from tensorkiln.engine.errors import DeviceError, KilnError, MissingDependencyError, OptionError
+from tensorkiln.engine.errors import DeviceError, InputError, KilnError, MissingDependencyError, OptionError
 from tensorkiln.engine.progress import KilnWarning, warn
 from tensorkiln.runtime import cuda
 from tensorkiln.runtime.devices import DeviceChoice
+from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.inputs import example_feeds
 from tensorkiln.serve.replica import MOST_QUEUED, MOST_THREADS, Replica, Settings
 
 _STOP_SECONDS = 10  # for the requests under way
 _IDLE_SECONDS = 90  # after which a client's unused connection is closed
 _WATCH_SECONDS = 0.2
+_MOST_ON_GPU = 4  # replicas, by default. Each has a context, and those take turns
+_CORES_OF_REPLICA = 4  # on a GPU, which leaves some for the network and the clients
+_CONTEXT_BYTES = 768 << 20
+_REQUEST_MS, _BYTES_IN_MS = 0.5, 1 << 20  # what HTTP costs a process that is also running batches
+
+
+class _Started(NamedTuple):
+    batch_rows: int  # that requests may pool
+    wanted: int  # replicas on its device
 
 
 @contextlib.contextmanager
@@ -48,7 +60,18 @@ def serving(content: bytes, settings: Settings) -> Iterator[tuple[dict[str, Any]
     with _listen(settings.host, settings.port) as listener:
         try:
             workers.extend(_Worker(listener, content, settings, device, threads) for device in devices)
-            rows = min(worker.ready() for worker in workers)
+            started = [worker.ready() for worker in workers]
+            most = 1 if settings.replicas else max(threads // _CORES_OF_REPLICA, 1)
+            devices += [
+                device
+                for device, one in zip(devices, started, strict=True)
+                for _ in range(1, min(one.wanted, most))
+            ]
+            workers.extend(
+                _Worker(listener, content, settings, each, threads) for each in devices[len(started) :]
+            )
+            started += [worker.ready() for worker in workers[len(started) :]]
+            rows = min(one.batch_rows for one in started)
             yield (
                 settings.describe(
                     listener.getsockname()[1], devices[0].partition(":")[0], len(devices), rows
@@ -76,6 +99,23 @@ def place(device: str, replicas: int | None) -> tuple[list[str], int]:
     return [kinds[index % len(kinds)] for index in range(count)], max(cores // count, 1)
 
 
+def replicas_to_fill(engine: Engine) -> int:
+    """How many its GPU wants. A process reads requests more slowly than a small network answers them."""
+    if not isinstance(executor := engine.executor, cuda.CudaExecutor):
+        return 1
+    if executor.device.attribute("COMPUTE_MODE"):
+        return 1  # it admits one process
+    try:
+        feeds = example_feeds(engine.inputs)
+        run_ms = engine.benchmark(feeds, runs=5)["host_to_host_ms"]["min"]
+    except InputError:
+        return 1
+    request_ms = _REQUEST_MS + sum(array.nbytes for array in feeds.values()) / _BYTES_IN_MS
+    held = _CONTEXT_BYTES + executor.plan.memory["weights"] + executor.arena_bytes
+    room = 1 + executor.device.free_memory() // (4 * held)  # most of the card is left to others
+    return int(min(math.ceil(request_ms / run_ms), room, _MOST_ON_GPU))
+
+
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -99,8 +139,8 @@ class _Worker:
         with theirs:
             self.process.start()
 
-    def ready(self) -> int:
-        """Waits until the engine is loaded, and gives the rows that requests may pool."""
+    def ready(self) -> _Started:
+        """Waits until the engine is loaded."""
         try:
             outcome, messages = self._pipe.recv()
         except (EOFError, OSError) as error:
@@ -111,7 +151,7 @@ class _Worker:
             warn(message)
         if isinstance(outcome, KilnError):
             raise outcome
-        return int(outcome)
+        return _Started(*outcome)
 
     def stop(self) -> None:
         self._pipe.close()
@@ -131,6 +171,7 @@ def _serve(
         with warnings.catch_warnings(record=True, action="always", category=KilnWarning) as caught:
             engine = load(content, device, threads=threads, recompile=settings.recompile)
             replica = Replica(engine, settings, threads)
+            started = _Started(replica.batch_rows, replicas_to_fill(engine))
     except KilnError as error:
         pipe.send((error, []))
         return
@@ -138,6 +179,8 @@ def _serve(
         replica.application(),
         log_level="error",
         lifespan="off",
+        access_log=False,
+        proxy_headers=False,
         limit_concurrency=MOST_QUEUED,
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=_STOP_SECONDS,
@@ -146,9 +189,7 @@ def _serve(
 
     def watch() -> None:
         with contextlib.suppress(OSError):
-            pipe.send(
-                (replica.batch_rows, [str(one.message) for one in caught if one.category is KilnWarning])
-            )
+            pipe.send((started, [str(one.message) for one in caught if one.category is KilnWarning]))
             while not (replica.fault or pipe.poll(_WATCH_SECONDS)):
                 pass
         server.should_exit = True

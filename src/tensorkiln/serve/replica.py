@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import math
 import queue
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorkiln.engine.errors import (
     DeviceError,
@@ -25,6 +25,8 @@ MOST_QUEUED = 1024  # requests; beyond them the answer is 503
 MOST_THREADS = 8  # of one replica on the CPU
 _CPU_BATCH_BYTES = 512 << 10  # of inputs. A larger batch outgrows the caches, and is slower than its parts
 _GPU_LANES = 3  # batches under way: one uploads, one computes and one downloads
+
+_Request: TypeAlias = tuple[Arrays, asyncio.Future[Arrays]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Replica:
         if engine.device != "cpu":
             with contextlib.suppress(InputError):  # random inputs do not suit every model
                 engine.warm_up()
-        self._waiting: queue.SimpleQueue[tuple[Arrays, Future[Arrays]]] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._gathering = threading.Lock()
         for _ in range(threads if engine.device == "cpu" else _GPU_LANES):
             threading.Thread(target=self._work, name="tensorkiln-batch", daemon=True).start()
@@ -71,11 +73,11 @@ class Replica:
         ).application()
 
     async def run(self, feeds: Arrays) -> Arrays:
-        answer: Future[Arrays] = Future()
+        answer: asyncio.Future[Arrays] = asyncio.get_running_loop().create_future()
         self._waiting.put((feeds, answer))
-        return await asyncio.wrap_future(answer)
+        return await answer
 
-    def _gather(self) -> list[tuple[Arrays, Future[Arrays]]]:
+    def _gather(self) -> list[_Request]:
         """The first request that waits, and those that come within the delay. Cancelled ones are dropped."""
         with self._gathering, contextlib.suppress(queue.Empty):
             batch = [self._waiting.get()]
@@ -85,7 +87,7 @@ class Replica:
                 if (room := room - sum(array.nbytes for array in batch[-1][0].values())) <= 0:
                     break
                 batch.append(self._waiting.get(timeout=max(deadline - time.monotonic(), 0)))
-        return [request for request in batch if request[1].set_running_or_notify_cancel()]
+        return [request for request in batch if not request[1].cancelled()]
 
     def _work(self) -> None:
         while True:
@@ -95,10 +97,21 @@ class Replica:
                 results = run_merged(self._engine, [feeds for feeds, _ in batch], self.batch_rows)
             except Exception as bug:  # the routes report it, and this thread must live on
                 results = [bug] * len(batch)
+            answers = collections.defaultdict(list)
             for (_, answer), result in zip(batch, results, strict=True):
                 if isinstance(result, DeviceError) and not isinstance(result, OutOfMemoryError):
                     self.fault = result
-                if isinstance(result, Exception):
-                    answer.set_exception(result)
-                else:
-                    answer.set_result(result)
+                answers[answer.get_loop()].append((answer, result))
+            for loop, own in answers.items():  # waking a loop costs as much as a small request
+                with contextlib.suppress(RuntimeError):  # the loop is closed
+                    loop.call_soon_threadsafe(_settle, own)
+
+
+def _settle(answers: Sequence[tuple[asyncio.Future[Arrays], Arrays | Exception]]) -> None:
+    for answer, result in answers:
+        if answer.cancelled():
+            continue
+        if isinstance(result, Exception):
+            answer.set_exception(result)
+        else:
+            answer.set_result(result)

@@ -62,11 +62,11 @@ class Model:
         scalars = any(len(spec.shape or ()) < 2 for spec in (*engine.inputs, *engine.outputs))
         config = model_config(self.name, engine.inputs, engine.outputs, 0 if scalars else self.batch_rows)
         for model in (f"/v2/models/{self.name}", f"/v2/models/{self.name}/versions/1"):
+            routes.insert(0, Route(f"{model}/infer", self._infer, methods=["POST"]))  # they are tried in turn
             routes += [
                 Route(model, _constant(metadata)),
                 Route(f"{model}/ready", _constant({"name": self.name, "ready": True})),
                 Route(f"{model}/config", _constant(config)),
-                Route(f"{model}/infer", self._infer, methods=["POST"]),
                 Route(f"{model}/predict", self._predict, methods=["POST"]),
             ]
         return Starlette(routes=routes, exception_handlers={HTTPException: self._refusal})

@@ -17,9 +17,11 @@ from tensorkiln.backends.cuda.codegen.kernel import Candidate, KernelText
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.ir.steps import Step
 from tensorkiln.backends.cuda.kernels.families import candidates
+from tensorkiln.backends.cuda.kernels.vision import compile_for
+from tensorkiln.backends.cuda.self_test import vision
 from tensorkiln.backends.cuda.self_test.cases import CASES, Case
 from tensorkiln.backends.cuda.targets import Target, find_target, nearest_target
-from tensorkiln.engine.cuda_plan import Kernel
+from tensorkiln.engine.cuda_plan import CudaPlan, Kernel
 from tensorkiln.engine.dtypes import PRECISIONS
 from tensorkiln.engine.errors import KilnError
 from tensorkiln.engine.progress import Progress
@@ -44,8 +46,7 @@ class Result:
 
 def check_kernels(gpu: Device, progress: Progress, cases: Sequence[Case] = CASES) -> list[Result]:
     """A tactic runs in a worker, so its fault costs one result. A case with a bad tactic is not run whole."""
-    target = find_target(nearest_target(gpu.target, gpu.cuda_version), gpu.cuda_version)
-    target = replace(target, processors=gpu.multiprocessors)
+    target = _target_of(gpu)
     cases = [case for case in cases if target.has(PRECISIONS[case.precision])]
     progress("Generating kernels", 0, None)
     trials = [
@@ -67,6 +68,24 @@ def check_kernels(gpu: Device, progress: Progress, cases: Sequence[Case] = CASES
             problem = _whole_plan_problem(case, gpu, target)
             found.append(Result(case.name, case.precision, WHOLE, "failed" if problem else "ok", problem))
     return [result for found in results.values() for result in found]
+
+
+def check_predict(gpu: Device, progress: Progress) -> list[Result]:
+    """The kernels before and after the network."""
+    progress("Checking the kernels of predict", 0, None)
+    target = _target_of(gpu)
+    if not (kernels := compile_for(target, target.cuda_version)):
+        return [Result("predict", "fp32", "all", "skipped", f"no NVRTC is installed for {target.name}")]
+    plan = CudaPlan(target.name, (), (), (), (), {}, vision=kernels)
+    return [
+        Result("predict", "fp32", names, "failed" if problem else "ok", problem)
+        for names, problem in vision.problems(plan, gpu)
+    ]
+
+
+def _target_of(gpu: Device) -> Target:
+    target = find_target(nearest_target(gpu.target, gpu.cuda_version), gpu.cuda_version)
+    return replace(target, processors=gpu.multiprocessors)
 
 
 def _samples(step: Step, target: Target) -> list[Candidate]:
