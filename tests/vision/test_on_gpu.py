@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import tensorkiln as tk
 from tensorkiln.engine.file import engine_parts
@@ -16,12 +17,14 @@ from tensorkiln.engine.schema import TensorSpec
 from tensorkiln.runtime import predictor
 from tensorkiln.runtime.cuda import Buffer, DeviceArray, find_device
 from tensorkiln.runtime.cuda.memory import locate
+from tensorkiln.runtime.cuda.program import QUANTIZED
 from tensorkiln.runtime.cuda.vision import painting, preprocess, recurring
 from tensorkiln.vision.heads import Head
 from tensorkiln.vision.resize import Placement
 from tensorkiln.vision.sources import read_frames
 from tests.support import scenes
 from tests.support.gpu import PLACES, place
+from tests.support.samples import model_from
 from tests.support.scenes import scene
 
 BOX = [16, 8, 48, 16]
@@ -241,6 +244,46 @@ def test_small_batches_that_share_a_job_keep_their_order(engine, rows, batch):
     options = {"head": engine.head, "device": "cuda", "tune": False, "check": False}
     with tk.build(scenes.bounds_model(rows), **options) as built:
         assert boxes(built.predict([scene(box=box) for box in wanted], batch=batch)) == wanted
+
+
+def assert_quantized_alike(engine, side, layers, constants, **options):
+    """The kernels after the resize get the levels that they would have made from the host's floats."""
+    text = f"""(float[1, 3, {side}, {side}] x) => (float[1, n] y) {{
+        {layers}  c = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(d, w)  y = Flatten(c)
+    }}"""
+    options |= {
+        "head": "classifier:top=256,multi_label=True",
+        "device": "cuda",
+        "tune": False,
+        "check": False,
+    }
+    frames = list(pixels(3, side, side, 3))
+    with tk.build(model_from(text, **constants), **options) as built:
+        expected = [
+            built.run(Image.fromarray(frame)) for frame in (*frames, frames[0])
+        ]  # ends the range check
+        assert not built.executor.program._instances[QUANTIZED]
+        found = [*built.predict(frames), *built.predict(frames[0])]
+        assert built.executor.program._instances[QUANTIZED]
+        for ours, outputs in zip(found, expected, strict=True):
+            (theirs,) = built.head.decode(outputs, [(side, side)])
+            np.testing.assert_allclose(ours.scores, theirs.scores, rtol=2e-6)
+
+
+@pytest.mark.parametrize(("side", "zero_point"), [(16, np.int8(-3)), (15, np.uint8(0))])
+def test_the_resize_quantizes_as_the_models_own_node(engine, side, zero_point):
+    """Every other value is a tie. At a side of 15, no frame but the first is aligned."""
+    layers = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  w = DequantizeLinear(levels, s)"
+    constants = {"s": np.float32(2 / 255), "z": zero_point, "levels": pixels(4, 3, 3, 3).view(np.int8)}
+    assert_quantized_alike(engine, side, layers, constants)
+
+
+@pytest.mark.parametrize("low", [0, -2 / 255])
+def test_the_resize_quantizes_to_the_calibrated_range(engine, low):
+    """The same ties, with an even zero point and an odd one."""
+    samples = np.linspace(low, 2 + low, 4 * 3 * 16 * 16, dtype=np.float32).reshape(4, 3, 16, 16)
+    options = {"calibration": samples, "method": "minmax"}
+    assert_quantized_alike(engine, 16, "d = Identity(x)", {"w": uniform(4, 3, 3, 3, low=-1)}, **options)
 
 
 def test_a_slow_cameras_frames_wait_for_no_others(engine):

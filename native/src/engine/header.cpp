@@ -305,7 +305,8 @@ void read(const Node& node, std::variant<GpuSegment, CpuSegment>& segment) {
         record.need("scratch", gpu.scratch).need("tasks", gpu.tasks).need("conditions", gpu.conditions);
         record.may("late_conditions", gpu.late_conditions)
             .may("ceiling", gpu.ceiling)
-            .may("batch", gpu.batch);
+            .may("batch", gpu.batch)
+            .may("quantized_input", std::optional<AnyObject>());
     } else {
         CpuSegment& cpu = segment.emplace<CpuSegment>();
         record.need("inputs", cpu.inputs).need("outputs", cpu.outputs).need("plan", cpu.plan);

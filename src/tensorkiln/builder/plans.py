@@ -115,11 +115,13 @@ def with_gpu_plans(
     if gpu and gpu.cuda_version < NEWEST_CUDA:
         options = dataclasses.replace(options, cuda_version=gpu.cuda_version)
     tuned = {target_of(gpu): gpu.index} if gpu and options.tune else {}
+    takes_images = Signature(data.inputs, ()).layout is not None
     plans = [
-        backend.compile_plan(model, store, name, options, tune_on=tuned.get(name)) for name in options.targets
+        backend.compile_plan(model, store, name, options, tune_on=tuned.get(name), for_predict=takes_images)
+        for name in options.targets
     ]
     plans = [_with_cpu_work(plan, data) for plan in plans]
-    if Signature(data.inputs, ()).layout is not None:
+    if takes_images:
         plans = [_with_vision_kernels(plan, options) for plan in plans]
     if message := next(filter(None, map(cpu_fallback, plans)), ""):
         warnings.warn(message, KilnWarning, stacklevel=4)

@@ -243,6 +243,12 @@ def _check_segment(segment: GpuSegment, kernels: Sequence[Kernel]) -> None:
     buffers = len(ports) + len(segment.constants) + len(segment.scratch)
     for index, task in enumerate(segment.tasks):
         _check_task(task, index, len(kernels), buffers)
+    if form := segment.quantized_input:
+        fits = (
+            len(segment.inputs) == 1 and 0 <= form.index < len(segment.tasks) and abs(form.levels.after) < 256
+        )
+        _require(fits, "a segment's quantized input does not fit it")
+        _check_task(form.task, form.index, len(kernels), buffers)
     names = {size for port in segment.inputs for size in port.shape if isinstance(size, str)}
     for size in _sizes_in(segment):
         _check_size(size, names, _MAX_FORMULA_DEPTH)

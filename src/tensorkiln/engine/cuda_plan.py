@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from tensorkiln.engine.cpu_plan import CpuPlan
@@ -142,6 +142,28 @@ class Condition:
 
 
 @dataclass(frozen=True)
+class InputLevels:
+    """A value's int8 level is `rint(value × factor + shift) + after`, by one fused multiply-add, clamped.
+
+    With `divides`, as for a model's own Q node, it is `rint(value / factor) + after`.
+    """
+
+    factor: float
+    shift: float
+    after: int
+    divides: bool = False
+
+
+@dataclass(frozen=True)
+class QuantizedInput:
+    """With `task` in place of the one at `index`, a segment takes its only input as int8."""
+
+    levels: InputLevels
+    index: int
+    task: Task
+
+
+@dataclass(frozen=True)
 class GpuSegment:
     """Tasks that run as one CUDA graph. A name in an input's shape takes that dimension's value."""
 
@@ -155,6 +177,15 @@ class GpuSegment:
     late_conditions: tuple[str, ...] = ()  # each is broken if that element of the last output is negative
     ceiling: int | None = None  # the most bytes that its arena may take
     batch: str = ""  # a dimension that may be run in parts. A port that has it has it first
+    quantized_input: QuantizedInput | None = None
+
+    def from_quantized_input(self) -> GpuSegment | None:
+        if (form := self.quantized_input) is None:
+            return None
+        tasks = (*self.tasks[: form.index], form.task, *self.tasks[form.index + 1 :])
+        return replace(
+            self, inputs=(replace(self.inputs[0], dtype="int8"),), tasks=tasks, quantized_input=None
+        )
 
 
 @dataclass(frozen=True)

@@ -81,10 +81,10 @@ class Engine:
         self._executor: cuda.CudaExecutor | CpuProgram | None = gpu or CpuProgram(
             data.cpu, data.tensors, threads
         )
-        self._gpu_steps = GpuSteps(gpu) if gpu else None
         on_gpu = cuda.as_device_array if gpu else None
         self._checker = InputChecker(data.inputs, self.run_preprocess, on_gpu, data.tokenizer)
-        self._range_check = range_check.RangeCheck(data.report)
+        check = self._range_check = range_check.RangeCheck(data.report)
+        self._gpu_steps = GpuSteps(gpu, lambda: check.pending) if gpu else None
 
     def _open_gpu(self, choice: DeviceChoice, add_plan: AddPlan) -> cuda.CudaExecutor | None:
         if not choice.wants_gpu():

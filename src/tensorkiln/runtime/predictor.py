@@ -212,10 +212,12 @@ class Predictor:
         with self._gpu.workspace() as workspace:
             tensor = self._gpu.prepare(workspace, self._preprocess, self._spec, frames, rows)
             feeds[self._spec.name] = self._prepare_on_host(frames, rows) if tensor is None else tensor
+            is_quantized = tensor is not None and tensor.dtype != self._spec.dtype
+            run = self._gpu.run_quantized if is_quantized else self._run
             if tensor is not None and len(sizes) > 1:
-                outputs = self._gpu.stacker.run(workspace, self._run, tensor, sizes)
+                outputs = self._gpu.stacker.run(workspace, run, tensor, sizes)
             else:
-                outputs = self._run(feeds, stream=workspace.stream)
+                outputs = run(tensor if is_quantized else feeds, stream=workspace.stream)
             return self._gpu.decode(workspace, self._head, outputs, placements, rows)
 
     def _prepare_on_host(self, frames: Sequence[tuple[Pixels, Placement]], rows: int) -> Array:

@@ -14,6 +14,7 @@ from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Stored
 from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
 from tensorkiln.backends.cuda.lowering.walker import found_sizes
 from tensorkiln.backends.cuda.passes.memory_planning import Arena
+from tensorkiln.backends.cuda.passes.quantized_input import QuantizedReader
 from tensorkiln.engine.cuda_plan import (
     Condition,
     GpuSegment,
@@ -23,6 +24,7 @@ from tensorkiln.engine.cuda_plan import (
     Null,
     Pointer,
     Port,
+    QuantizedInput,
     Scratch,
     Task,
     TensorMap,
@@ -43,7 +45,7 @@ class Assembler:
         self._used: dict[Dim, None] = {}
         self.kernels: dict[Kernel, int] = {}
 
-    def segment(self, program: Program, arena: Arena) -> GpuSegment:
+    def segment(self, program: Program, arena: Arena, reader: QuantizedReader | None = None) -> GpuSegment:
         self._used = {}
         read = dict.fromkeys(stored for step in program.steps for stored in step.reads())
         constants = [stored for stored in read if stored.recipe is not None]
@@ -61,6 +63,11 @@ class Assembler:
         numbers = {
             stored: n for n, stored in enumerate((*inputs, *program.outputs, *constants, *arena.tensors))
         }
+        quantized = None
+        if reader:
+            index = program.steps.index(reader.replaced)
+            task = self._task(reader.step, arena.after[index], numbers | {reader.source: 0})
+            quantized = QuantizedInput(reader.levels, index, task)
         return GpuSegment(
             tuple(map(self._port, inputs)),
             outputs,
@@ -74,6 +81,7 @@ class Assembler:
             tuple(message for limit, message in program.conditions.items() if is_counted(limit)),
             arena.ceiling,
             arena.batch,
+            quantized,
         )
 
     def _with_owners(self, inputs: list[Stored]) -> list[Stored]:

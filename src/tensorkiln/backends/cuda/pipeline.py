@@ -28,6 +28,7 @@ from tensorkiln.backends.cuda.passes.fusion import alternate_directions, fuse_ep
 from tensorkiln.backends.cuda.passes.memory_planning import Arena, fit_arena, refusal
 from tensorkiln.backends.cuda.passes.pair_fusion import fuse_pairs
 from tensorkiln.backends.cuda.passes.projection_fusion import fuse_projections
+from tensorkiln.backends.cuda.passes.quantized_input import find_quantized_reader
 from tensorkiln.backends.cuda.passes.row_fusion import fuse_rows
 from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_siblings
 from tensorkiln.backends.cuda.targets import Target, find_target, require_formats
@@ -70,9 +71,18 @@ class _Lowered:
 
 
 def compile_plan(
-    model: ir.Model, store: TensorStore, target: str, options: BuildOptions, *, tune_on: int | None = None
+    model: ir.Model,
+    store: TensorStore,
+    target: str,
+    options: BuildOptions,
+    *,
+    tune_on: int | None = None,
+    for_predict: bool = False,
 ) -> CudaPlan:
-    """Leaves `model` unchanged. Tactics are timed on the GPU numbered `tune_on`, and else guessed."""
+    """Leaves `model` unchanged. Tactics are timed on the GPU numbered `tune_on`, and else guessed.
+
+    A plan `for_predict` also takes its input quantized, where it can.
+    """
     gpu = find_target(target, options.cuda_version or nvrtc.default_cuda_version(target))
     plan = plan_precision(model, options.precision or "fp32")
     options.progress(f"Fusing layers: {target}", 0, None)
@@ -91,6 +101,10 @@ def compile_plan(
     on_tensor_cores = any(isinstance(step, Gemm) and step.precision != DType.FLOAT32 for step in steps)
     if on_tensor_cores and (missing := nvrtc.missing_nvrtc(gpu)):
         warn(missing)
+    reader = None
+    if for_predict and len(parts) == len(arenas) == 1 and options.workspace is None:
+        reader = find_quantized_reader(*arenas)
+    steps += [reader.step] if reader else []
 
     with contextlib.ExitStack() as stack:
         autotuner = None
@@ -110,7 +124,7 @@ def compile_plan(
         else:
             layers |= _gpu_layers(part, plan)
             if part.program.outputs:
-                segments.append(assembler.segment(part.program, arenas[part.program]))
+                segments.append(assembler.segment(part.program, arenas[part.program], reader))
     if passed := [value for value in model.graph.outputs if value.is_initializer()]:
         segments.append(_cpu_segment(extract(model, [], passed), store))
     ordered = [

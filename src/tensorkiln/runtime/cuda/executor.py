@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment
+from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment, InputLevels
 from tensorkiln.engine.errors import DeviceError, InputError, did_you_mean
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda.array import DeviceArray
@@ -45,6 +45,7 @@ class CudaExecutor:
         }
         self.program = Program(plan, tensors, device)
         self._fast_path = FastPath.of(self.program, plan)
+        self._quantized_path = FastPath.of(self.program, plan, quantized=True)
         self._workers = copy_workers()
         self._lanes = Lanes(device, self._workers)
         self._gate = threading.Lock()
@@ -69,6 +70,28 @@ class CudaExecutor:
         """
         return self._run(feeds, stream, out)
 
+    @property
+    def input_levels(self) -> InputLevels | None:
+        """How to quantize the input for `run_quantized`, if the plan has that form."""
+        segment = self.plan.segments[0] if self._quantized_path else None
+        return (
+            segment.quantized_input.levels
+            if isinstance(segment, GpuSegment) and segment.quantized_input
+            else None
+        )
+
+    def run_quantized(self, batch: DeviceArray, *, stream: int) -> dict[str, Any]:
+        """`run`, from an array of int8. The caller keeps it alive."""
+        self._begin_call()
+        try:
+            with self.device:
+                results = self._quantized_path and self._quantized_path.run_one(batch, stream)
+        finally:
+            self._end_call()
+        if not results:
+            raise InputError("The plan cannot run this quantized input.", hint="Build the engine again.")
+        return results
+
     def run_rows(
         self, batch: DeviceArray, out: Mapping[str, DeviceArray], starts: range, stream: int
     ) -> bool:
@@ -80,7 +103,8 @@ class CudaExecutor:
         self._begin_call()
         try:
             with self.device:
-                return self._fast_path is not None and self._fast_path.run_rows(batch, out, starts, stream)
+                path = (batch.dtype == np.int8 and self._quantized_path) or self._fast_path
+                return path is not None and path.run_rows(batch, out, starts, stream)
         finally:
             self._end_call()
 

@@ -12,8 +12,8 @@ from tensorkiln.engine.cuda_plan import CudaPlan, GpuSegment
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.call import KERNEL_ALIGNMENT, can_write, result_in
-from tensorkiln.runtime.cuda.driver import cu
-from tensorkiln.runtime.cuda.program import Instance, Program
+from tensorkiln.runtime.cuda.driver import check, cu
+from tensorkiln.runtime.cuda.program import QUANTIZED, Instance, Program
 from tensorkiln.runtime.cuda.small_call import MOST_BYTES, SmallCall
 from tensorkiln.runtime.cuda.staging import Lanes, mapped_address
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, Event, is_capturing
@@ -22,18 +22,20 @@ from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, Event, is_capturing
 class FastPath:
     """Does what `Call` does, for a plan of one segment whose inputs lie in one place and fit as they are."""
 
-    def __init__(self, program: Program, segment: GpuSegment, order: tuple[str, ...]) -> None:
-        self._program = program
+    def __init__(self, program: Program, segment: GpuSegment, order: tuple[str, ...], index: int) -> None:
+        self._program, self._index = program, index
         self._inputs = [(port.name, np.dtype(port.dtype)) for port in segment.inputs]
         self._order = order
 
     @classmethod
-    def of(cls, program: Program, plan: CudaPlan) -> FastPath | None:
+    def of(cls, program: Program, plan: CudaPlan, quantized: bool = False) -> FastPath | None:
         segment = plan.segments[0] if len(plan.segments) == 1 else None
+        if quantized and isinstance(segment, GpuSegment):
+            segment = segment.from_quantized_input()
         if not isinstance(segment, GpuSegment) or not segment.inputs:
             return None
         same_outputs = sorted(port.name for port in segment.outputs) == sorted(plan.outputs)
-        return cls(program, segment, plan.outputs) if same_outputs else None
+        return cls(program, segment, plan.outputs, QUANTIZED if quantized else 0) if same_outputs else None
 
     def run(
         self, feeds: Mapping[str, Any], stream: int | None, out: Mapping[str, Any] | None, lanes: Lanes
@@ -44,11 +46,25 @@ class FastPath:
         is_plain = stream is None and not out and not self._program.device.integrated
         return self._from_host(feeds, lanes) if is_plain else None
 
+    def run_one(self, array: DeviceArray, stream: int) -> dict[str, DeviceArray] | None:
+        """For a plan with one input, which is copied first if it is not aligned."""
+        if not array.address % KERNEL_ALIGNMENT:
+            return self._on_device({self._inputs[0][0]: array}, stream, None)
+        block = self._program.pool.take(array.nbytes, stream, "an aligned input")
+        try:
+            array._hold_back(stream)
+            check(cu.cuMemcpyDtoDAsync, block.address, array.address, array.nbytes, stream)
+            return self.run_one(
+                DeviceArray(array._device, block.address, array.shape, array.dtype, block), stream
+            )
+        finally:
+            self._program.pool.give(block)
+
     def run_rows(
         self, batch: DeviceArray, out: Mapping[str, DeviceArray], starts: range, stream: int
     ) -> bool:
         """See `CudaExecutor.run_rows`."""
-        instance = self._program.instance(0, ((starts.step, *batch.shape[1:]),))
+        instance = self._program.instance(self._index, ((starts.step, *batch.shape[1:]),))
         arrays = [batch, *(out[output.name] for output in instance.layout.outputs)]
         places = [(array.address, array.nbytes // array.shape[0]) for array in arrays]
         runs = [[address + start * each for address, each in places] for start in starts]
@@ -67,7 +83,7 @@ class FastPath:
                 return None  # it can go to the bus with no copy
             arrays.append(array)
         shapes = tuple([array.shape for array in arrays])
-        instance = self._program.instance(0, shapes)
+        instance = self._program.instance(self._index, shapes)
         lane = lanes.take()
         try:
             call: SmallCall | None = lane.small_calls.get(instance)
@@ -98,7 +114,7 @@ class FastPath:
             ports.append(array.address)
         if stream is None:
             stream = arrays[0]._stream or DEFAULT_STREAM
-        instance = program.instance(0, tuple(shapes))
+        instance = program.instance(self._index, tuple(shapes))
         if instance.layout.finds_sizes or instance.layout.part or is_capturing(stream):
             return None
         if out:

@@ -16,6 +16,7 @@ from tensorkiln.runtime.cuda.memory import Buffer, Pool
 from tensorkiln.runtime.cuda.staging import HostPool
 from tensorkiln.runtime.cuda.streams import Event, Timeline
 
+QUANTIZED = -1  # the index of a plan's one segment in the form that takes its input quantized
 _SHAPES_KEPT = 32  # for each segment
 
 
@@ -50,6 +51,8 @@ class Program:
         self.results = HostPool()
         self.staged = HostPool(device)  # for inputs that wait for their turn
         self._segments = {i: each for i, each in enumerate(plan.segments) if isinstance(each, GpuSegment)}
+        if 0 in self._segments and (quantized := self._segments[0].from_quantized_input()):
+            self._segments[QUANTIZED] = quantized
         self._instances: dict[int, OrderedDict[object, Instance]] = {i: OrderedDict() for i in self._segments}
         self._timeline = Timeline(device)
         self._arena: Buffer | None = None

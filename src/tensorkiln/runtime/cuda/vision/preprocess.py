@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorkiln.engine.cuda_plan import aligned
+from tensorkiln.engine.cuda_plan import InputLevels, aligned
 from tensorkiln.engine.schema import TensorSpec
 from tensorkiln.engine.weights import Array
 from tensorkiln.runtime.cuda.array import DeviceArray
@@ -32,13 +32,17 @@ class _Source(NamedTuple):
 
 
 class Preprocessor:
-    """Gives what `Preprocess.prepare` does, to the last bit."""
+    """Gives what `Preprocess.prepare` does, to the last bit. With `quantized`, it gives its levels."""
 
-    def __init__(self, preprocess: Preprocess, spec: TensorSpec) -> None:
+    def __init__(
+        self, preprocess: Preprocess, spec: TensorSpec, quantized: InputLevels | None = None
+    ) -> None:
         self._preprocess, self._layout = preprocess, ImageLayout.of(spec)
         channels = self._layout.channels
         ramp = np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, channels)
         levels = preprocess.normalize(ramp, spec)
+        if quantized:
+            levels = _quantized(levels, quantized)
         self._levels = np.ascontiguousarray(
             levels.reshape(channels, 256) if self._layout.channels_first else levels.reshape(256, channels).T
         )
@@ -118,6 +122,13 @@ class Preprocessor:
 
 
 preprocessor = functools.lru_cache(16)(Preprocessor)
+
+
+def _quantized(values: Array, levels: InputLevels) -> Array:
+    """FP64 holds the product of two floats whole, as a fused multiply-add does."""
+    wide = values.astype(np.float64)
+    scaled = wide / levels.factor if levels.divides else wide * levels.factor + levels.shift
+    return np.asarray((np.rint(scaled.astype(np.float32)) + levels.after).clip(-128, 127), np.int8)
 
 
 def _parts(sources: Sequence[_Source]) -> Iterator[Sequence[_Source]]:

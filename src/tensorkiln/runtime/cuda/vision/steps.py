@@ -52,11 +52,14 @@ _DECODERS_KEPT = 64
 class GpuSteps:
     """A step that it cannot do is left to the host, with one warning. Safe from any thread."""
 
-    def __init__(self, executor: CudaExecutor) -> None:
+    def __init__(self, executor: CudaExecutor, needs_floats: Callable[[], bool] = lambda: False) -> None:
+        """While `needs_floats`, the engine is still comparing its inputs with their calibrated range."""
+        self._needs_floats = needs_floats
         self._executor, self._device = executor, executor.device
         self._copiers = host_copy.copy_workers()
         self._lock = threading.Lock()
         self._functions: dict[str, Function] | None = None
+        self.run_quantized = executor.run_quantized
         self.stacker = Stacker(executor)
         self._idle: list[Workspace] = []
         self._decoders: dict[object, _Decoder | None] = {}
@@ -140,8 +143,9 @@ class GpuSteps:
         frames: Sequence[tuple[Array | DeviceFrame, Placement]],
         rows: int,
     ) -> DeviceArray | None:
-        """The network's input, or None if the host must make it."""
-        if (step := preprocessor(preprocess, spec)).obstacle:
+        """The network's input, quantized if the plan takes that, or None if the host must make it."""
+        levels = None if self._needs_floats() else self._executor.input_levels
+        if (step := preprocessor(preprocess, spec, levels)).obstacle:
             self._say("Frames are resized", step.obstacle)
             return None
         return step.run(workspace, frames, rows)
