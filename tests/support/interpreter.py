@@ -144,6 +144,13 @@ def dot(self, left, right, *args, original=interpreter.InterpreterBuilder.create
     return original(self, *sides, *args)
 
 
+def fma(self, x, y, z):
+    """The interpreter rounds the product too."""
+    return interpreter.TensorHandle(
+        (x.data.astype(float) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+    )
+
+
 def load_kernel(image, name):
     text, signature = json.loads(bytes(image).rstrip(b"\0"))
     if not signature:
@@ -183,6 +190,7 @@ def interpreted_gpu(**settings):
         mock.patch.object(interpreter.InterpreterBuilder, "create_splat", splat),
         mock.patch.object(interpreter.InterpreterBuilder, "create_atomic_rmw", dense_atomic),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", dot),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_fma", fma),
         mock.patch.object(interpreter, "_convert_float", convert_float),
         FakeDriver(load_kernel, **settings) as driver,
     ):

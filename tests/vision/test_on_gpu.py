@@ -281,7 +281,7 @@ def test_the_resize_quantizes_as_the_models_own_node(engine, side, zero_point):
 @pytest.mark.parametrize("low", [0, -2 / 255])
 def test_the_resize_quantizes_to_the_calibrated_range(engine, low):
     """The same ties, with an even zero point and an odd one."""
-    samples = np.linspace(low, 2 + low, 4 * 3 * 16 * 16, dtype=np.float32).reshape(4, 3, 16, 16)
+    samples = np.linspace(low, 2 + low, 100 * 3 * 16 * 16, dtype=np.float32).reshape(-1, 3, 16, 16)
     options = {"calibration": samples, "method": "minmax"}
     assert_quantized_alike(engine, 16, "d = Identity(x)", {"w": uniform(4, 3, 3, 3, low=-1)}, **options)
 

@@ -213,7 +213,7 @@ class Predictor:
             tensor = self._gpu.prepare(workspace, self._preprocess, self._spec, frames, rows)
             feeds[self._spec.name] = self._prepare_on_host(frames, rows) if tensor is None else tensor
             is_quantized = tensor is not None and tensor.dtype != self._spec.dtype
-            run = self._gpu.run_quantized if is_quantized else self._run
+            run: Callable[..., Mapping[str, Any]] = self._gpu.run_quantized if is_quantized else self._run
             if tensor is not None and len(sizes) > 1:
                 outputs = self._gpu.stacker.run(workspace, run, tensor, sizes)
             else:

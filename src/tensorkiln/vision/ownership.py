@@ -31,7 +31,7 @@ def may_change(frame: object, is_held_elsewhere: bool) -> bool:
         return True
     base, of_one_name = frame.base, object()
     if is_held_elsewhere or weakref.getweakrefcount(frame) or owner_of(frame) is None:
-        return type(base.base if type(base) is np.ndarray else base) is not bytes
+        return not isinstance(getattr(base, "base", base), bytes)
     if base is None:
         return False
     return sys.getrefcount(base) > sys.getrefcount(of_one_name) + 1 or weakref.getweakrefcount(base) > 0
