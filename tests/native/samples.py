@@ -12,11 +12,13 @@ import tensorkiln as tk
 from tensorkiln.engine.cpu_plan import CpuPlan, OperatorCall, Session
 from tensorkiln.engine.cuda_plan import (
     CpuSegment,
+    InputLevels,
     Kernel,
     Launch,
     Persistence,
     Pointer,
     Port,
+    QuantizedInput,
     Task,
     TensorMap,
 )
@@ -85,6 +87,7 @@ def engine_with_every_field():
         late_conditions=("No row was found.",),
         ceiling=1 << 20,
         batch="n",
+        quantized_input=QuantizedInput(InputLevels(0.5, -3.0, 1, True), 0, diamond.tasks[0]),
     )
     elf = b"\x7fELF".ljust(32, b"\0") + struct.pack("<QQ6xHHHH", 64, 120, 56, 1, 8, 1).ljust(96, b"\0")
     data = with_plan(

@@ -175,6 +175,12 @@ void check_segment(const GpuSegment& segment, size_t kernels, const Tensors& ten
     for (size_t index = 0; index < segment.tasks.size(); ++index) {
         check_task(segment.tasks[index], index, kernels, buffers, dims);
     }
+    if (const auto& form = segment.quantized_input) {
+        const bool is_level = -256 < form->levels.after && form->levels.after < 256;
+        require(segment.inputs.size() == 1 && is_index(form->index, segment.tasks.size()) && is_level,
+                "a segment's quantized input does not fit it");
+        check_task(form->task, static_cast<size_t>(form->index), kernels, buffers, dims);
+    }
 }
 
 void check_cuda_plan(const CudaPlan& plan, NameSet made, const Tensors& tensors) {

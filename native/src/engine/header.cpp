@@ -105,6 +105,11 @@ void read(const Node& node, int64_t& number) {
     number = is_huge ? INT64_MAX : node.value.get<int64_t>();
 }
 
+void read(const Node& node, double& number) {
+    node.expect(node.value.is_number());
+    number = node.value.get<double>();
+}
+
 void read(const Node& node, std::string& text) {
     node.expect(node.value.is_string());
     text = node.value.get_ref<const std::string&>();
@@ -293,6 +298,17 @@ void read(const Node& node, Task& task) {
     record.may("macs", task.macs).may("traffic", task.traffic).may("precision", std::string()).end();
 }
 
+void read(const Node& node, InputLevels& levels) {
+    bool divides = false;
+    Record record(node);
+    record.need("factor", levels.factor).need("shift", levels.shift).need("after", levels.after);
+    record.may("divides", divides).end();
+}
+
+void read(const Node& node, QuantizedInput& form) {
+    Record(node).need("levels", form.levels).need("index", form.index).need("task", form.task).end();
+}
+
 void read(const Node& node, Condition& condition) {
     Record(node).need("holds", condition.holds).need("message", condition.message).end();
 }
@@ -306,7 +322,7 @@ void read(const Node& node, std::variant<GpuSegment, CpuSegment>& segment) {
         record.may("late_conditions", gpu.late_conditions)
             .may("ceiling", gpu.ceiling)
             .may("batch", gpu.batch)
-            .may("quantized_input", std::optional<AnyObject>());
+            .may("quantized_input", gpu.quantized_input);
     } else {
         CpuSegment& cpu = segment.emplace<CpuSegment>();
         record.need("inputs", cpu.inputs).need("outputs", cpu.outputs).need("plan", cpu.plan);

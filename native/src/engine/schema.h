@@ -126,6 +126,18 @@ struct Condition {
     std::string message;
 };
 
+// Checked, but used only by Python's `predict`.
+struct InputLevels {
+    double factor = 1, shift = 0;
+    int64_t after = 0;
+};
+
+struct QuantizedInput {
+    InputLevels levels;
+    int64_t index = 0;
+    Task task;
+};
+
 struct GpuSegment {
     std::vector<Port> inputs, outputs;
     std::vector<Weight> constants;
@@ -135,6 +147,7 @@ struct GpuSegment {
     Names late_conditions;
     std::optional<int64_t> ceiling;
     std::string batch;
+    std::optional<QuantizedInput> quantized_input;
 };
 
 struct CpuSegment {
