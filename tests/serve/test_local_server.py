@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -15,27 +16,46 @@ from tensorkiln.runtime import operators
 from tensorkiln.serve import local_server
 from tensorkiln.serve.replica import Replica, Settings
 from tests.support import ray_cluster
+from tests.support.interpreter import interpreted_gpu
 from tests.support.samples import batch_of, classifier, command, model_from
 from tests.support.scenes import detector, save, scene
 
 
-def test_requests_share_runs_and_a_bad_one_fails_alone(monkeypatch):
+@pytest.mark.parametrize("is_quick", [False, True])
+def test_requests_share_runs_and_a_bad_one_fails_alone(monkeypatch, is_quick):
     monkeypatch.setattr(operators, "_REGISTERED", {})
-    rows = []
-    tk.register_operator("Count", lambda x: (rows.append(len(x)), x)[1])
+    rows, threads = [], set()
+    tk.register_operator("Count", lambda x: (rows.append(len(x)), threads.add(threading.get_ident()), x)[2])
     engine = tk.build(
         model_from("(float[n, 2] x) => (float[n, 2] y) { y = mine.Count(x) }"), device="cpu", check=False
     )
-    replica = Replica(engine, Settings("m", "", 0, None, "cpu", 1, 4, 30, 0, False))
+    replica = Replica(engine, Settings("m", "", 0, None, "cpu", 1, 4, 0 if is_quick else 30, 0, False))
+    if is_quick:  # as on a GPU
+        replica.runs_per_request, replica._usual_bytes = 2, 12
     requests = [np.full((1, 3 if number == 7 else 2), number, np.float32) for number in range(8)]
 
     async def send():
         return await asyncio.gather(*(replica.run({"x": x}) for x in requests), return_exceptions=True)
 
     rows.clear()
+    threads.clear()
     *answers, refusal = asyncio.run(send())
     assert [answer["y"][0, 0] for answer in answers] == list(range(7)) and rows == [4, 3]
     assert isinstance(refusal, tk.InputError) and replica.fault is None
+    assert (threads == {threading.get_ident()}) == is_quick
+
+
+@pytest.mark.parametrize(
+    ("runs_per_request", "memory", "wanted"),
+    [(0, 80, 1), (0.5, 80, 1), (2.5, 80, 3), (9, 80, 4), (9, 4, 2), (9, 2, 1)],
+)
+def test_a_gpu_gets_the_replicas_that_fill_it_and_fit(runs_per_request, memory, wanted):
+    model = model_from("(float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }")
+    with (
+        interpreted_gpu(memory=memory << 30),
+        tk.build(model, device="cuda", tune=False, check=False) as engine,
+    ):
+        assert local_server.replicas_to_fill(engine, runs_per_request) == wanted
 
 
 def test_replicas_are_spread_over_the_gpus():

@@ -16,12 +16,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from tensorkiln.builder.loading import load
 from tensorkiln.engine.cores import usable_cores
-from tensorkiln.engine.errors import DeviceError, InputError, KilnError, MissingDependencyError, OptionError
+from tensorkiln.engine.errors import DeviceError, KilnError, MissingDependencyError, OptionError
 from tensorkiln.engine.progress import KilnWarning, warn
 from tensorkiln.runtime import cuda
 from tensorkiln.runtime.devices import DeviceChoice
 from tensorkiln.runtime.engine import Engine
-from tensorkiln.runtime.inputs import example_feeds
 from tensorkiln.serve.replica import MOST_QUEUED, MOST_THREADS, Replica, Settings
 
 _STOP_SECONDS = 10  # for the requests under way
@@ -30,7 +29,6 @@ _WATCH_SECONDS = 0.2
 _MOST_ON_GPU = 4  # replicas, by default. Each has a context, and those take turns
 _CORES_OF_REPLICA = 4  # on a GPU, which leaves some for the network and the clients
 _CONTEXT_BYTES = 768 << 20
-_REQUEST_MS, _BYTES_IN_MS = 0.5, 1 << 20  # what HTTP costs a process that is also running batches
 
 
 class _Started(NamedTuple):
@@ -99,21 +97,15 @@ def place(device: str, replicas: int | None) -> tuple[list[str], int]:
     return [kinds[index % len(kinds)] for index in range(count)], max(cores // count, 1)
 
 
-def replicas_to_fill(engine: Engine) -> int:
+def replicas_to_fill(engine: Engine, runs_per_request: float) -> int:
     """How many its GPU wants. A process reads requests more slowly than a small network answers them."""
     if not isinstance(executor := engine.executor, cuda.CudaExecutor):
         return 1
     if executor.device.attribute("COMPUTE_MODE"):
         return 1  # it admits one process
-    try:
-        feeds = example_feeds(engine.inputs)
-        run_ms = engine.benchmark(feeds, runs=5)["host_to_host_ms"]["min"]
-    except InputError:
-        return 1
-    request_ms = _REQUEST_MS + sum(array.nbytes for array in feeds.values()) / _BYTES_IN_MS
     held = _CONTEXT_BYTES + executor.plan.memory["weights"] + executor.arena_bytes
     room = 1 + executor.device.free_memory() // (4 * held)  # most of the card is left to others
-    return int(min(math.ceil(request_ms / run_ms), room, _MOST_ON_GPU))
+    return max(min(math.ceil(runs_per_request), room, _MOST_ON_GPU), 1)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -171,7 +163,7 @@ def _serve(
         with warnings.catch_warnings(record=True, action="always", category=KilnWarning) as caught:
             engine = load(content, device, threads=threads, recompile=settings.recompile)
             replica = Replica(engine, settings, threads)
-            started = _Started(replica.batch_rows, replicas_to_fill(engine))
+            started = _Started(replica.batch_rows, replicas_to_fill(engine, replica.runs_per_request))
     except KilnError as error:
         pipe.send((error, []))
         return
