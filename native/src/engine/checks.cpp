@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <set>
 
@@ -176,8 +177,10 @@ void check_segment(const GpuSegment& segment, size_t kernels, const Tensors& ten
         check_task(segment.tasks[index], index, kernels, buffers, dims);
     }
     if (const auto& form = segment.quantized_input) {
-        const bool is_level = -256 < form->levels.after && form->levels.after < 256;
-        require(segment.inputs.size() == 1 && is_index(form->index, segment.tasks.size()) && is_level,
+        const auto& [factor, shift, after] = form->levels;
+        const bool is_sane =
+            std::abs(factor) < 0x1p60 && std::abs(shift) < 0x1p60 && -256 < after && after < 256;
+        require(segment.inputs.size() == 1 && is_index(form->index, segment.tasks.size()) && is_sane,
                 "a segment's quantized input does not fit it");
         check_task(form->task, static_cast<size_t>(form->index), kernels, buffers, dims);
     }

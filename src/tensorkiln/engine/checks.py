@@ -244,9 +244,7 @@ def _check_segment(segment: GpuSegment, kernels: Sequence[Kernel]) -> None:
     for index, task in enumerate(segment.tasks):
         _check_task(task, index, len(kernels), buffers)
     if form := segment.quantized_input:
-        fits = (
-            len(segment.inputs) == 1 and 0 <= form.index < len(segment.tasks) and abs(form.levels.after) < 256
-        )
+        fits = len(segment.inputs) == 1 and 0 <= form.index < len(segment.tasks) and form.levels.is_sane
         _require(fits, "a segment's quantized input does not fit it")
         _check_task(form.task, form.index, len(kernels), buffers)
     names = {size for port in segment.inputs for size in port.shape if isinstance(size, str)}

@@ -153,6 +153,10 @@ class InputLevels:
     after: int
     divides: bool = False
 
+    @property
+    def is_sane(self) -> bool:
+        return abs(self.factor) < 2**60 and abs(self.shift) < 2**60 and abs(self.after) < 256
+
 
 @dataclass(frozen=True)
 class QuantizedInput:

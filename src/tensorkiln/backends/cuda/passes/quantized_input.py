@@ -40,7 +40,7 @@ def find_quantized_reader(program: Program) -> QuantizedReader | None:
         if new.op != "saturate":
             return new
         value, levels = _rounded(new.args[0])
-        if value.op != "load" or value.stored is not given:
+        if value.op != "load" or value.stored is not given or not levels.is_sane:
             return new
         found.add(levels)
         return load(source, value.index)
