@@ -83,11 +83,13 @@ def main():
 
     rate(engine.predict(list(many(frames, given.frames // 4))))
     rate(engine.predict(many(frames, given.frames // 4)))
+    distinct = [frame.copy() for frame in many(frames, min(given.frames, 8 * DISTINCT))]
     sources = {
         "a list": lambda: engine.predict(list(many(frames, given.frames))),
         "an iterator, copy=False": lambda: engine.predict(many(frames, given.frames), copy=False),
         "an iterator": lambda: engine.predict(many(frames, given.frames)),
-        "a camera that reuses its buffer": lambda: engine.predict(camera(frames, given.frames // 10)),
+        "frames that never recur": lambda: engine.predict(iter(distinct)),
+        "a camera that reuses its buffer": lambda: engine.predict(camera(frames, given.frames)),
     }
     rates = {name: rate(results()) for name, results in sources.items()}
     for name, predicted in rates.items():

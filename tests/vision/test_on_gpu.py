@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import pickle
 import time
 import warnings
 from unittest import mock
@@ -369,7 +370,31 @@ def test_a_camera_that_changes_one_pixel_is_copied(engine):
         for frame[0, 0, 0] in range(4):
             yield frame
 
-    assert [result.original[0, 0, 0] for result in list(engine.predict(camera()))] == [0, 1, 2, 3]
+    assert [np.asarray(result.original)[0, 0, 0] for result in list(engine.predict(camera()))] == [0, 1, 2, 3]
+
+
+def test_results_that_are_kept_hold_only_a_share_of_the_gpu(engine):
+    frame = large_scene(0)
+
+    def camera():
+        for left in range(6):
+            frame[...] = large_scene(left)
+            yield frame
+
+    with mock.patch.object(
+        recurring, "_SHARE_OF_GPU", find_device(0).total_memory // (frame.nbytes * 3 // 2)
+    ):
+        results = list(engine.predict(camera(), bgr=True))
+    assert [isinstance(each.original, np.ndarray) for each in results] == [
+        True,
+        False,
+        False,
+        True,
+        True,
+        True,
+    ]
+    for left, result in enumerate(pickle.loads(pickle.dumps(results))):
+        assert np.array_equal(result.original, large_scene(left)[..., ::-1])
 
 
 def test_two_streams_may_share_their_frames(engine):

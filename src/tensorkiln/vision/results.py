@@ -42,7 +42,8 @@ class Result:
         source: The file or stream that the image came from.
         frame: Its number in a video, or among the frames that were passed, from 0.
         time: Its time in a video, in seconds.
-        original: What `plot` draws on: the pixels, or the path from which to read them again.
+        original: What `plot` draws on: the pixels, or the path from which to read them again. Pixels
+            may be on the GPU, and `np.asarray` gives them.
     """
 
     boxes: Array | None = None

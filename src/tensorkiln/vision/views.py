@@ -43,5 +43,8 @@ class DeviceFrame:
         first = self.offset + (self.shape[2] - 1) * step
         return DeviceFrame(self.array, first, self.shape, (*others, -step), on_host)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (np.asarray(self),)
+
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Array:
         return np.ndarray(self.shape, np.uint8, self.array.numpy(), self.offset, self.strides)

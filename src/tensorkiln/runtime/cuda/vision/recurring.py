@@ -21,6 +21,7 @@ from tensorkiln.vision.views import DeviceFrame
 FEWEST_BYTES = 512 << 10  # a smaller frame is copied sooner than the bus answers
 _MOST_PINNED_BYTES = 1 << 30
 _MOST_REMEMBERED = 1024
+_SHARE_OF_GPU = 16  # one part in so many may hold frames
 
 
 @dataclass
@@ -34,8 +35,8 @@ class RecurringFrames:
     """For one source, in the thread that reads it. `rows_of(width, height)` has the rows that have weight.
 
     Those rows are on the GPU before the source is asked for its next frame, so no result depends on what it
-    writes afterwards. `plot` needs all the rows, and so a source that is seen to write over a frame is
-    left to the copy.
+    writes afterwards. `plot` needs all the rows, and so all are sent once a source is seen to write over a
+    frame. Results hold those, up to a share of the GPU's memory.
     """
 
     def __init__(self, device: Device, pool: Pool, rows_of: Callable[[int, int], range]) -> None:
@@ -43,25 +44,27 @@ class RecurringFrames:
         self._seen: dict[int, _Seen] = {}
         self._pinned: list[Array] = []  # held, so that the pages stay theirs
         self._stream: Stream | None = None
+        self._sent: weakref.WeakSet[DeviceArray] = weakref.WeakSet()
         self._overwrites = False
         self._first: tuple[int, Array | None] | None = None  # an address, and its picture until it recurs
 
     def upload(self, frame: object) -> DeviceFrame | None:
         """None if the frame must be copied instead."""
-        if self._overwrites or type(frame) is not np.ndarray or frame.nbytes < FEWEST_BYTES:
+        if type(frame) is not np.ndarray or frame.nbytes < FEWEST_BYTES:
             return None
         is_plain = frame.dtype == np.uint8 and frame.shape[2:] == (3,) and frame.flags.c_contiguous
         if not is_plain or (owner := owner_of(frame)) is None:
             return None
         seen, address, sample = self._remembered(owner), frame.ctypes.data, sample_of(frame)
         earlier = seen.samples.setdefault((address, frame.nbytes), sample)
-        self._overwrites = earlier != sample or self._first_has_changed(frame, address)
-        if earlier is sample or self._overwrites:
+        self._overwrites = self._overwrites or earlier != sample or self._first_has_changed(frame, address)
+        if earlier is sample or len(self._sent) * frame.nbytes > self._device.total_memory // _SHARE_OF_GPU:
             return None
+        borrowed = None if self._overwrites else BorrowedPixels(frame, frame, sample)
         with self._device:
             if seen.is_pinned is None:
                 seen.is_pinned = self._pin(owner)
-            return self._send(address, BorrowedPixels(frame, frame, sample)) if seen.is_pinned else None
+            return self._send(frame, borrowed) if seen.is_pinned else None
 
     def _first_has_changed(self, frame: Array, address: int) -> bool:
         """A sample can miss a small change, so one frame is compared in full."""
@@ -93,23 +96,27 @@ class RecurringFrames:
         self._pinned.append(owner)
         return True
 
-    def _send(self, address: int, borrowed: BorrowedPixels) -> DeviceFrame:
+    def _send(self, frame: Array, borrowed: BorrowedPixels | None) -> DeviceFrame:
         """The frame's stride is a fraction of a stored row, such that each row that was sent is in place."""
         self._stream = self._stream or Stream(self._device)
-        stream, (height, width, _) = self._stream.handle, borrowed.pixels.shape
-        rows, length = self._rows_of(width, height), 3 * width
+        stream, (height, width, _) = self._stream.handle, frame.shape
+        rows, length = self._rows_of(width, height) if borrowed else range(height), 3 * width
         stride = -(-length // rows.step)
         shape = len(rows), stride * rows.step
         block = self._pool.take(shape[0] * shape[1], int(stream), "the rows of a frame")
         copy = cu.CUDA_MEMCPY2D()
-        copy.srcMemoryType, copy.srcHost = cu.CUmemorytype.CU_MEMORYTYPE_HOST, address + rows.start * length
+        copy.srcMemoryType, copy.srcHost = (
+            cu.CUmemorytype.CU_MEMORYTYPE_HOST,
+            frame.ctypes.data + rows.start * length,
+        )
         copy.dstMemoryType, copy.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, block.address
         copy.srcPitch, copy.dstPitch = length * rows.step, shape[1]
         copy.WidthInBytes, copy.Height = length, len(rows)
         check(cu.cuMemcpy2DAsync, copy, stream)
         check(cu.cuStreamSynchronize, stream)
         block.streams.clear()  # each use has ended by the time that the frame is dropped
-        array = DeviceArray(self._device, block.address, shape, borrowed.pixels.dtype, [block])
+        array = DeviceArray(self._device, block.address, shape, frame.dtype, [block])
+        self._sent.add(array)
         weakref.finalize(array, self._pool.give, block).atexit = False
         return DeviceFrame(array, -rows.start * stride, (height, width, 3), (stride, 3, 1), borrowed)
 
