@@ -280,6 +280,7 @@ def test_the_resize_quantizes_as_the_models_own_node(engine, side, zero_point):
 
 
 @pytest.mark.parametrize("low", [0, -2 / 255])
+@pytest.mark.heavy
 def test_the_resize_quantizes_to_the_calibrated_range(engine, low):
     """The same ties, with an even zero point and an odd one."""
     samples = np.linspace(low, 2 + low, 100 * 3 * 16 * 16, dtype=np.float32).reshape(-1, 3, 16, 16)
@@ -329,7 +330,12 @@ def summary(results):
 
 
 @pytest.mark.parametrize(
-    ("resize", "height", "bgr"), [("stretch", 352, True), ("stretch", 384, False), ("crop", 1056, False)]
+    ("resize", "height", "bgr"),
+    [
+        ("stretch", 352, True),
+        pytest.param("stretch", 384, False, marks=pytest.mark.heavy),
+        pytest.param("crop", 1056, False, marks=pytest.mark.heavy),
+    ],
 )
 def test_frames_that_recur_are_read_where_they_lie(engine, resize, height, bgr):
     frames = [large_scene(1, height), *np.stack([large_scene(2, height), large_scene(3, height)])]
@@ -347,6 +353,7 @@ def test_frames_that_recur_are_read_where_they_lie(engine, resize, height, bgr):
         assert not any(locate(frame.ctypes.data) for frame in frames)  # no longer pinned
 
 
+@pytest.mark.heavy
 def test_a_still_camera_may_start_to_move(engine):
     lefts, frame = [1, 1, 1, 1, 2, 3, 3, 4], large_scene(0)
 
@@ -363,6 +370,7 @@ def test_a_still_camera_may_start_to_move(engine):
         results[3].plot()
 
 
+@pytest.mark.heavy
 def test_a_camera_that_changes_one_pixel_is_copied(engine):
     frame = large_scene(1)
 
@@ -373,6 +381,7 @@ def test_a_camera_that_changes_one_pixel_is_copied(engine):
     assert [np.asarray(result.original)[0, 0, 0] for result in list(engine.predict(camera()))] == [0, 1, 2, 3]
 
 
+@pytest.mark.heavy
 def test_results_that_are_kept_hold_only_a_share_of_the_gpu(engine):
     frame = large_scene(0)
 
@@ -397,6 +406,7 @@ def test_results_that_are_kept_hold_only_a_share_of_the_gpu(engine):
         assert np.array_equal(result.original, large_scene(left)[..., ::-1])
 
 
+@pytest.mark.heavy
 def test_two_streams_may_share_their_frames(engine):
     frames = [large_scene(1)] * 4
     for first, second in zip(engine.predict(iter(frames)), engine.predict(iter(frames)), strict=True):
