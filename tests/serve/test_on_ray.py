@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.runtime import operators
+from tensorkiln.runtime import cuda, operators
 from tensorkiln.serve import batch, ray_server
 from tensorkiln.serve.replica import Settings
 from tests.support import ray_cluster
@@ -31,6 +31,7 @@ def test_a_cluster_of_two_nodes(ray, tmp_path, monkeypatch):
     before = ray_cluster.open_to_the_network(os.getpid())  # another test's download may be kept alive
     with ray_cluster.two_nodes() as cluster, tk.RayWorkers(cluster.address) as workers:
         _a_folder_survives_a_killed_worker(ray, tmp_path)
+        _workers_that_are_given_a_gpu_look_for_it()
         engine = _calibration_is_that_of_one_process(workers)
         _a_dataset_gets_its_outputs(ray, engine, images)
         monkeypatch.setattr(batch, "_MOST_RESTARTS", 1)
@@ -69,6 +70,12 @@ def _a_folder_survives_a_killed_worker(ray, folder):
     assert len(json.loads(spread.out)["results"]) == 49
     assert (killed.exists(), len(list(nodes.iterdir()))) == (True, 2)
     operators.registered().clear()
+
+
+def _workers_that_are_given_a_gpu_look_for_it():
+    tk.build(classifier(), device="cpu", save_to="net.kiln")
+    finished = command("run", "net.kiln", "more.npy", "--ray", "--workers", "1", "--device", "cuda")
+    assert finished.status == (0 if cuda.available() else 1) and "bug" not in finished.err
 
 
 def _an_input_that_kills_every_worker_ends_the_run():

@@ -38,14 +38,16 @@ def confined():
 
 @contextlib.contextmanager
 def two_nodes():
-    """Each has one CPU."""
+    """Each has one CPU, and tells Ray of one GPU, whether or not there is any."""
     with confined(), private_nodes():
         from ray.cluster_utils import Cluster
 
         cluster = Cluster()
         try:
             for _ in range(2):
-                cluster.add_node(num_cpus=1, object_store_memory=_STORE_BYTES, include_dashboard=False)
+                cluster.add_node(
+                    num_cpus=1, num_gpus=1, object_store_memory=_STORE_BYTES, include_dashboard=False
+                )
             yield cluster
         finally:
             cluster.shutdown()

@@ -35,7 +35,7 @@ def run_jobs(shared: SharedEngine, jobs: Sequence[Callable[[Engine], T]]) -> Gen
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     told: set[str] = set()
-    for row in _mapped(dataset, _JobRunner, shared, None).iter_rows():
+    for row in _mapped(dataset, _JobRunner, shared, 1).iter_rows():
         result, messages = pickle.loads(row["result"])
         for message in (message for message in messages if message not in told):
             told.add(message)
@@ -50,7 +50,7 @@ def predict(shared: SharedEngine, dataset: Any, batch_size: int) -> Any:
     return _mapped(dataset, _Predictor, shared, batch_size)
 
 
-def _mapped(dataset: Any, worker: type, shared: SharedEngine, batch_size: int | None) -> Any:
+def _mapped(dataset: Any, worker: type, shared: SharedEngine, batch_size: int) -> Any:
     # Work begins with the first worker that is ready, so a busy or shrunken cluster still finishes.
     size = shared.placement.workers
     pool = import_ray("ray.data").ActorPoolStrategy(min_size=1, max_size=size, initial_size=size)
