@@ -44,6 +44,8 @@ class InputChecker:
 
     def feeds(self, given: Any, stream: Any = None) -> dict[str, Any]:
         """Arrays of the engine's types, by name. Those on the host are dense; those on a GPU stay there."""
+        if type(given) is np.ndarray and len(self._specs) == 1 and not self._tokenizer:
+            given = dict.fromkeys(self._specs, given)
         named = given if type(given) is dict and given.keys() == self._specs.keys() else self._named(given)
         feeds = {}
         shapes = []

@@ -17,7 +17,7 @@ from tensorkiln.runtime.cuda.program import Instance, Program
 from tensorkiln.runtime.cuda.staging import Lane
 
 MOST_BYTES = 2 << 20  # of all inputs and outputs. One thread copies this much as fast as several
-_CHUNK = 160 << 10  # the bus takes one while the host copies the next
+_CHUNK = 300 << 10  # the bus takes one while the host copies the next
 _WRITTEN_IN_PLACE = 16 << 10  # a kernel stores so little across the bus sooner than a copy starts
 
 
