@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -55,22 +56,33 @@ class RecurringFrames:
         is_plain = frame.dtype == np.uint8 and frame.shape[2:] == (3,) and frame.flags.c_contiguous
         if not is_plain or (owner := owner_of(frame)) is None:
             return None
-        seen, address, sample = self._remembered(owner), frame.ctypes.data, sample_of(frame)
-        earlier = seen.samples.setdefault((address, frame.nbytes), sample)
-        self._overwrites = self._overwrites or earlier != sample or self._first_has_changed(frame, address)
-        if earlier is sample or len(self._sent) * frame.nbytes > self._device.total_memory // _SHARE_OF_GPU:
-            return None
-        borrowed = None if self._overwrites else BorrowedPixels(frame, frame, sample)
-        with self._device:
-            if seen.is_pinned is None:
-                seen.is_pinned = self._pin(owner)
-            return self._send(frame, borrowed) if seen.is_pinned else None
+        seen, place = self._remembered(owner), (frame.ctypes.data, frame.nbytes)
+        has_room = len(self._sent) * frame.nbytes <= self._device.total_memory // _SHARE_OF_GPU
+        if place in seen.samples and has_room:
+            with self._device:
+                if seen.is_pinned is None:
+                    seen.is_pinned = self._pin(owner)
+                if seen.is_pinned:
+                    return self._sent_frame(frame, place[0], seen.samples[place])
+        if place not in seen.samples:
+            seen.samples[place] = sample_of(frame)
+        self._first = self._first or (place[0], frame.copy())
+        return None
+
+    def _sent_frame(self, frame: Array, address: int, sample: bytes) -> DeviceFrame:
+        """The frame is looked at while the bus reads it."""
+        stream = self._stream = self._stream or Stream(self._device)
+        try:
+            if not self._overwrites:
+                sent = self._send(frame, address, stream.handle, BorrowedPixels(frame, frame, sample))
+                self._overwrites = sample_of(frame) != sample or self._first_has_changed(frame, address)
+            return self._send(frame, address, stream.handle, None) if self._overwrites else sent
+        finally:
+            check(cu.cuStreamSynchronize, stream.handle)
 
     def _first_has_changed(self, frame: Array, address: int) -> bool:
         """A sample can miss a small change, so one frame is compared in full."""
-        if self._first is None:
-            self._first = address, frame.copy()
-        elif self._first[0] == address and (picture := self._first[1]) is not None:
+        if self._first and self._first[0] == address and (picture := self._first[1]) is not None:
             self._first = address, None
             return not np.array_equal(picture, frame)
         return False
@@ -96,10 +108,9 @@ class RecurringFrames:
         self._pinned.append(owner)
         return True
 
-    def _send(self, frame: Array, borrowed: BorrowedPixels | None) -> DeviceFrame:
+    def _send(self, frame: Array, address: int, stream: Any, borrowed: BorrowedPixels | None) -> DeviceFrame:
         """The frame's stride is a fraction of a stored row, such that each row that was sent is in place."""
-        self._stream = self._stream or Stream(self._device)
-        stream, (height, width, _) = self._stream.handle, frame.shape
+        height, width, _ = frame.shape
         rows, length = self._rows_of(width, height) if borrowed else range(height), 3 * width
         stride = -(-length // rows.step)
         shape = len(rows), stride * rows.step
@@ -107,13 +118,12 @@ class RecurringFrames:
         copy = cu.CUDA_MEMCPY2D()
         copy.srcMemoryType, copy.srcHost = (
             cu.CUmemorytype.CU_MEMORYTYPE_HOST,
-            frame.ctypes.data + rows.start * length,
+            address + rows.start * length,
         )
         copy.dstMemoryType, copy.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, block.address
         copy.srcPitch, copy.dstPitch = length * rows.step, shape[1]
         copy.WidthInBytes, copy.Height = length, len(rows)
         check(cu.cuMemcpy2DAsync, copy, stream)
-        check(cu.cuStreamSynchronize, stream)
         block.streams.clear()  # each use has ended by the time that the frame is dropped
         array = DeviceArray(self._device, block.address, shape, frame.dtype, [block])
         self._sent.add(array)
