@@ -141,13 +141,13 @@ def test_small_calls_share_a_lanes_buffers_and_keep_their_results(driver, execut
 
 
 def test_a_large_result_is_reused_only_when_its_last_view_is_gone(executor):
-    first = executor.run({"x": rows(1 << 15)})["y"]
+    first = executor.run({"x": rows(1 << 17)})["y"]
     address, kept = first.ctypes.data, first[5:].T
     del first
-    second = executor.run({"x": rows(1 << 15, 1)})["y"]
-    assert_equal(kept, expected(rows(1 << 15))[5:].T)
+    second = executor.run({"x": rows(1 << 17, 1)})["y"]
+    assert_equal(kept, expected(rows(1 << 17))[5:].T)
     del kept
-    third = executor.run({"x": rows(1 << 15, 2)})["y"]
+    third = executor.run({"x": rows(1 << 17, 2)})["y"]
     assert second.ctypes.data != address == third.ctypes.data and third.flags.writeable
 
 
