@@ -19,6 +19,7 @@ from tensorkiln.runtime.cuda import find_device
 
 START = time.monotonic()
 MEASURING_SECONDS = 40
+PLAN_SECONDS = 600  # past the deadline, since no engine is timed without its check
 PEERS = ("cudnn", "compile")
 # With so many processes at once, pools of a thread for each core would only fight.
 THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "3"}
@@ -73,16 +74,19 @@ class Run:
                 bench, case, "peers", "add_peers", self.options.peers, self.deadline, grace=20
             )
             building.result()
+        ready = ready and self._step(bench, case, "plans", "run_plans", self._built(case), grace=PLAN_SECONDS)
         return bench if ready else None
 
+    def _built(self, case):
+        return [each for each in self.options.precision if case.engine(each).exists()]
+
     def measure(self, case, child):
-        precisions = [each for each in self.options.precision if case.engine(each).exists()]
         results = {}
         if child:
             try:
                 with child:
                     deadline = time.monotonic() + MEASURING_SECONDS
-                    results = child.call(deadline, "measure", precisions, self.options.profile)
+                    results = child.call(deadline, "measure", self._built(case), self.options.profile)
             except ChildError as error:
                 self._fail(case, "timing", error)
         for name, error in self.errors.get(case, {}).items():
@@ -145,7 +149,9 @@ def describe(case, name, result):
     words = {
         "speedup": "{:.2f}×",
         "snr_db": "{} dB",
+        "snr_db_against_plan": "{} dB from its plan",
         "boxes_found": "{:.0%} of boxes",
+        "boxes_found_against_plan": "{:.0%} of its plan's",
         "int8_mac_fraction": "{:.0%} INT8",
         "cpu_layers": "{} layers on the CPU",
         "launch_microseconds": "launch {:.0f}",

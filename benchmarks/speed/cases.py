@@ -15,6 +15,20 @@ BATCHES = {
     "espcn-x2": (1,),
     "mobilenet-v2": (128,),
     "vit-b-16": (32,),
+    "crnn": (32,),
+    "image-decoder": (1,),
+    "unet-3d": (1,),
+    "convnext-t": (64,),
+    "efficientnet-b0": (64,),
+    "resnext50": (64,),
+    "mobilenet-v3": (64,),
+    "densenet121": (64,),
+    "regnety-016": (64,),
+    "xception41": (64,),
+    "bert-base": (1, 64),
+    "dinov2-s": (8,),
+    "whisper-tiny": (8,),
+    "detr": (8,),
 }
 
 

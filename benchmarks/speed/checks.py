@@ -11,22 +11,47 @@ from benchmarks.speed.workloads import NMS
 LEAST_DECIBELS = {"fp32": 60, "fp16": 35, "int8": 15}
 LEAST_FOUND = {"fp32": 0.95, "fp16": 0.8, "int8": 0.3}
 LEAST_DETECTIONS = 20
+# An engine rounds where its plan does, so it must be as close to FP32, and about that close to the plan.
+FURTHER_DECIBELS, APART_DECIBELS, FEWER_FOUND = 1.5, 3, 0.1
+EXACT_DECIBELS = 80  # beyond this, the order of FP32 sums is all that differs
 
 
 def compare(workload, precision, outputs, reference):
     """Gives `passed`, and the figure that decided it: the worst output's SNR, or the share of boxes found."""
-    outputs = [
-        torch.as_tensor(np.asarray(each) if not torch.is_tensor(each) else each).cpu() for each in outputs
-    ]
-    if workload.nms:
-        counts, boxes, _, classes = outputs
-        found = [(boxes[i, :count], classes[i, :count]) for i, count in enumerate(counts.flatten())]
-        return _boxes_found(precision, found, reference)
-    if workload.peer == "detector":
-        pairs = [list(zip(each[::4], each[1::4], strict=True)) for each in (outputs, reference)]
-        return _boxes_found(precision, *pairs)
+    outputs = _tensors(outputs)
+    if workload.nms or workload.peer == "detector":
+        wanted = reference if workload.nms else _detections(workload, reference)
+        return _boxes_found(precision, _detections(workload, outputs), wanted)
     decibels = min(_decibels(*pair) for pair in zip(outputs, reference, strict=True))
     return {"passed": decibels >= LEAST_DECIBELS[precision], "snr_db": round(decibels, 1)}
+
+
+def compare_with_plan(workload, precision, outputs, planned, reference):
+    """As `compare`, with a bar that `planned` sets: the outputs of the engine's own plan, run on the CPU.
+
+    A wrong kernel adds an error that the plan does not have, however coarse the precision is.
+    """
+    ours, plan = (compare(workload, precision, each, reference) for each in (outputs, planned))
+    planned = _tensors(planned)
+    apart = compare(workload, precision, outputs, _detections(workload, planned) if workload.nms else planned)
+    if "snr_db" in ours:
+        key, bar, slack = "snr_db", min(plan["snr_db"], EXACT_DECIBELS), (FURTHER_DECIBELS, APART_DECIBELS)
+    else:
+        key, bar, slack = "boxes_found", plan["boxes_found"], (FEWER_FOUND, FEWER_FOUND)
+    passed = ours["passed"] and ours[key] >= bar - slack[0] and apart[key] >= bar - slack[1]
+    return ours | {"passed": passed, f"plan_{key}": plan[key], f"{key}_against_plan": apart[key]}
+
+
+def _tensors(outputs):
+    return [torch.as_tensor(each if torch.is_tensor(each) else np.asarray(each)).cpu() for each in outputs]
+
+
+def _detections(workload, outputs):
+    """Each image's boxes and classes."""
+    if not workload.nms:
+        return list(zip(outputs[::4], outputs[1::4], strict=True))
+    counts, boxes, _, classes = outputs
+    return [(boxes[i, :count], classes[i, :count]) for i, count in enumerate(counts.flatten())]
 
 
 def _decibels(output, reference):

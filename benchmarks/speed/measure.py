@@ -28,7 +28,7 @@ class Bench:
     def __init__(self, case):
         torch.set_grad_enabled(False)
         self.case, self.workload = case, WORKLOADS[case.name]
-        self.results, self.timers = {}, {}
+        self.results, self.timers, self.planned = {}, {}, {}
         if not case.sample.exists():  # written last, it shows that the model is whole
             self.workload.write(case.model, case.batch)
             np.save(case.sample, self.workload.inputs(self.workload.traced_batch(case.batch), 1).numpy())
@@ -41,6 +41,12 @@ class Bench:
             self._attempt(kind, self._add_peer, networks, deadline + GRACE * (kind != "compile"))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
+
+    def run_plans(self, precisions):
+        """Runs each engine's own plan on the CPU, with every rounding that the GPU makes."""
+        for precision in precisions:
+            with tk.load(self.case.engine(precision), device="simulator") as plan:
+                self.planned[precision] = [np.array(each) for each in plan.run(self.x.cpu().numpy()).values()]
 
     def measure(self, precisions, profile):
         engines = {}
@@ -79,7 +85,9 @@ class Bench:
             "cpu_layers": sum(layer["device"] == "cpu" for layer in report["layers"]),
         }
         outputs = [each.numpy() for each in engine.run(self.x).values()]
-        result |= checks.compare(self.workload, precision, outputs, self.reference)
+        result |= checks.compare_with_plan(
+            self.workload, precision, outputs, self.planned[precision], self.reference
+        )
         feeds = {engine.inputs[0].name: self.x}
         if result["cpu_layers"]:  # no single graph to replay, and the copies must count
             self.timers[precision] = lambda repeats: self._calls(engine, self.x, repeats)

@@ -11,10 +11,10 @@ def random_images(count, shape, seed):
     """Values from 0 to 1 with structure at several scales, since white noise makes all samples look alike."""
     random = torch.Generator().manual_seed(seed)
     channels, *size = shape
-    result = torch.zeros(count, *shape)
+    result, mode = torch.zeros(count, *shape), ("linear", "bilinear", "trilinear")[len(size) - 1]
     for cells, share in ((2, 0.4), (8, 0.3), (32, 0.2), (128, 0.1)):
-        coarse = torch.rand(count, channels, cells, cells, generator=random)
-        result += share * nn.functional.interpolate(coarse, size, mode="bilinear")
+        coarse = torch.rand(count, channels, *[cells] * len(size), generator=random)
+        result += share * nn.functional.interpolate(coarse, size, mode=mode)
     return result
 
 
@@ -32,18 +32,34 @@ def settle(network):
     return network.eval()
 
 
-def _keep_variance(network):
+def keep_variance(network):
     for module in network.modules():
         if isinstance(module, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(module.weight)
+    return network
 
 
 def resnet50():
     return settle(torchvision.models.resnet50())
 
 
-def mobilenet_v2():
-    return settle(torchvision.models.mobilenet_v2())
+def from_torchvision(name):
+    return settle(torchvision.models.get_model(name))
+
+
+def from_timm(name):
+    import timm
+
+    return settle(timm.create_model(name))
+
+
+def convnext_tiny():
+    """Its branches start with a scale of 1e-6, under which no error in them would show."""
+    network = torchvision.models.convnext_tiny()
+    for name, parameter in network.named_parameters():
+        if name.endswith("layer_scale"):
+            nn.init.uniform_(parameter, 0.1, 0.5)
+    return network.eval()
 
 
 def vit_b_16():
@@ -55,7 +71,7 @@ def vit_b_16():
 def espcn_x2():
     layers = [nn.Conv2d(1, 64, 5, padding=2), nn.ReLU(), nn.Conv2d(64, 32, 3, padding=1), nn.ReLU()]
     network = nn.Sequential(*layers, nn.Conv2d(32, 4, 3, padding=1), nn.PixelShuffle(2))
-    _keep_variance(network)
+    keep_variance(network)
     return network.eval()
 
 
@@ -77,7 +93,7 @@ class RetinaNetHeads(nn.Module):
         super().__init__()
         self.detector = detection.retinanet_resnet50_fpn(weights=None, weights_backbone=None)
         settle(self.detector.backbone)
-        _keep_variance(self.detector.head)
+        keep_variance(self.detector.head)
         self.detector.head.classification_head.cls_logits.weight *= 0.3
         self.detector.head.regression_head.bbox_reg.weight *= 0.1
         self.eval()
@@ -102,8 +118,8 @@ class MaskRcnn(nn.Module):
         self.detector = detection.maskrcnn_resnet50_fpn(weights=None, weights_backbone=None)
         settle(self.detector.backbone)
         rpn, heads = self.detector.rpn.head, self.detector.roi_heads
-        _keep_variance(rpn)
-        _keep_variance(heads)
+        keep_variance(rpn)
+        keep_variance(heads)
         rpn.bbox_pred.weight *= 0.05
         heads.box_predictor.bbox_pred.weight *= 0.2
         self.eval()

@@ -5,10 +5,13 @@ import signal
 import time
 
 import torch
+from torch import nn
 from torch._inductor import config
 
 from benchmarks.speed import checks, translate
 from benchmarks.speed.workloads import DISTINCT, WORKLOADS, repeated
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Peer:
@@ -70,8 +73,12 @@ class Networks:
 
     def function(self, kind):
         """The FP16 form of one peer, and its input."""
-        module = self._module(fused=kind == "cudnn" and self._x.is_cuda).to(memory_format=torch.channels_last)
-        x = self._x.half().contiguous(memory_format=torch.channels_last)
+        module, x = self._module(fused=kind == "cudnn" and self._x.is_cuda), self._x
+        x = x.half() if x.is_floating_point() else x
+        if self._workload.peer == "module":
+            fold_batch_norms(module, self._x[:1])
+        if layout := _CHANNELS_LAST.get(x.dim()):
+            module, x = module.to(memory_format=layout), x.contiguous(memory_format=layout)
         if self._workload.peer == "detector":
             backbone = module.detector.backbone.half()
             module.detector.backbone = _compiled(backbone) if kind == "compile" else backbone
@@ -84,6 +91,24 @@ class Networks:
         with _until(deadline):
             function(x)
         return Peer(function, x, capture=self._workload.peer != "detector")
+
+
+def fold_batch_norms(module, x):
+    """Folds each batch norm into the convolution whose output it is handed, and must alone read."""
+    made, pairs = {}, []
+
+    def note(layer, inputs, output):
+        if type(layer) is nn.Conv2d:
+            made[id(output)] = layer, output
+        elif isinstance(layer, nn.BatchNorm2d) and id(inputs[0]) in made:
+            pairs.append((made[id(inputs[0])][0], layer))
+
+    with nn.modules.module.register_module_forward_hook(note):
+        module(x)
+    for conv, norm in pairs:
+        statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        conv.weight, conv.bias = nn.utils.fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+        norm.forward = getattr(norm, "act", nn.Identity()).forward  # timm's norms hold their activations
 
 
 class OutOfTime(BaseException):

@@ -15,7 +15,7 @@ import onnx_ir as ir
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.speed import networks
+from benchmarks.speed import architectures, networks, transformer_networks
 from tensorkiln.frontends import read_model
 
 DISTINCT = 32
@@ -26,15 +26,20 @@ NMS = {"score_threshold": 0.05, "iou_threshold": 0.5, "max_output_boxes": 100}
 class Workload:
     """`network` makes a PyTorch module; a workload without one has `source`, which writes a model file."""
 
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]
     network: Callable | None = None
     source: Callable | None = None
     peer: str | None = "graph"  # "graph" translates the ONNX file; "module" and "detector" run `network`
     bytes_in: bool = False
     nms: bool = False
+    tokens: int = 0  # the size of the vocabulary, where the input is token numbers
 
     def inputs(self, count, seed, device="cpu"):
         """A large batch repeats its first `DISTINCT` images."""
+        if self.tokens:
+            random = torch.Generator().manual_seed(seed)
+            rows = torch.randint(self.tokens, (min(count, DISTINCT), *self.shape), generator=random)
+            return repeated(rows.to(device), count)
         x = networks.random_images(min(count, DISTINCT), self.shape, seed).to(device)
         x = (x * 255).round().byte().permute(0, 2, 3, 1) if self.bytes_in else x
         return repeated(x, count).contiguous()
@@ -116,6 +121,10 @@ def _fcn(classes, beside):
     return path
 
 
+def _classifier(library, name, side=224, peer="module"):
+    return Workload((3, side, side), functools.partial(library, name), peer=peer)
+
+
 WORKLOADS = {
     "resnet50": Workload((3, 224, 224), networks.resnet50),
     "resnet50-uint8": Workload(
@@ -128,6 +137,20 @@ WORKLOADS = {
     "fcn8s-6": Workload((3, 512, 1024), source=functools.partial(_fcn, 6)),
     "mask-rcnn": Workload((3, 576, 960), networks.MaskRcnn, peer="detector"),
     "espcn-x2": Workload((1, 540, 960), networks.espcn_x2),
-    "mobilenet-v2": Workload((3, 224, 224), networks.mobilenet_v2),
+    "mobilenet-v2": _classifier(networks.from_torchvision, "mobilenet_v2", peer="graph"),
     "vit-b-16": Workload((3, 224, 224), networks.vit_b_16, peer="module"),
+    "crnn": Workload((3, 32, 320), architectures.Crnn, peer="module"),
+    "image-decoder": Workload((4, 64, 64), architectures.image_decoder, peer="module"),
+    "unet-3d": Workload((1, 96, 96, 96), architectures.UNet3d, peer="module"),
+    "convnext-t": Workload((3, 224, 224), networks.convnext_tiny, peer="module"),
+    "efficientnet-b0": _classifier(networks.from_torchvision, "efficientnet_b0"),
+    "resnext50": _classifier(networks.from_torchvision, "resnext50_32x4d", peer="graph"),
+    "mobilenet-v3": _classifier(networks.from_torchvision, "mobilenet_v3_large"),
+    "densenet121": _classifier(networks.from_torchvision, "densenet121"),
+    "regnety-016": _classifier(networks.from_timm, "regnety_016"),
+    "xception41": _classifier(networks.from_timm, "xception41", side=299),
+    "bert-base": Workload((128,), transformer_networks.bert_base, peer="module", tokens=30522),
+    "dinov2-s": Workload((3, 518, 518), transformer_networks.dinov2_small, peer="module"),
+    "whisper-tiny": Workload((80, 3000), transformer_networks.whisper_tiny_encoder, peer="module"),
+    "detr": Workload((3, 800, 800), transformer_networks.detr, peer="module"),
 }
