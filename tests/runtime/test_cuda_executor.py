@@ -397,6 +397,7 @@ def test_time_and_profile(executor):
     assert [row.layers[0] for row in profile] == ["first", "second", "double", "join"]
     assert [row.microseconds for row in profile] == pytest.approx([10] * 4)
     assert profile[0].bandwidth_share == pytest.approx(128 / 10 / 3.2e6)
+    assert profile[0].roofline_ratio == pytest.approx(10 / (128 / 3.2e6))
     assert profile[0].arithmetic_share == pytest.approx(32 / 10 / (132 * 128 * 2000))
 
 

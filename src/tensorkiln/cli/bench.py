@@ -94,7 +94,7 @@ def _say(result: Mapping[str, Any]) -> None:
     if "profile" not in result:
         return
     total = sum(row["microseconds"] for row in result["profile"]) or 1
-    table = [("µs", "share", "of arithmetic", "of bandwidth", "precision", "kernel", "layers")]
+    table = [("µs", "share", "of arithmetic", "of bandwidth", "roofline", "precision", "kernel", "layers")]
     for row in result["profile"]:
         arithmetic, bandwidth = (
             "" if share is None else f"{share:.0%}"
@@ -103,11 +103,10 @@ def _say(result: Mapping[str, Any]) -> None:
         time, names = row["microseconds"], row["layers"]
         layers = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
         kernel = row["kernel"] or row["device"]
-        table.append(
-            (f"{time:.1f}", f"{time / total:.1%}", arithmetic, bandwidth, row["precision"], kernel, layers)
-        )
+        limits = arithmetic, bandwidth, f"{row['roofline_ratio']:.1f}×" if row["roofline_ratio"] else ""
+        table.append((f"{time:.1f}", f"{time / total:.1%}", *limits, row["precision"], kernel, layers))
     console.say()
     limits_known = any(row[2] or row[3] for row in table[1:])
     console.say_table(
-        table if limits_known else [row[:2] + row[4:] for row in table], range(4 if limits_known else 2)
+        table if limits_known else [row[:2] + row[5:] for row in table], range(5 if limits_known else 2)
     )

@@ -29,7 +29,10 @@ _MACS_PER_CLOCK = {
 
 @dataclass(frozen=True)
 class TaskTime:
-    """One kernel or CPU segment. A share is of the GPU's nominal limit, and None where that is unknown."""
+    """One kernel or CPU segment. A share is of the GPU's nominal limit, and None where that is unknown.
+
+    `roofline_ratio` is its time over the least that the nearer of the two limits allows.
+    """
 
     layers: tuple[str, ...]
     microseconds: float
@@ -41,6 +44,7 @@ class TaskTime:
     traffic: int = 0
     arithmetic_share: float | None = None
     bandwidth_share: float | None = None
+    roofline_ratio: float | None = None
 
 
 def profile_tasks(device: Device, layout: Layout, nodes: Sequence[Node], repeats: int) -> list[TaskTime]:
@@ -51,6 +55,8 @@ def profile_tasks(device: Device, layout: Layout, nodes: Sequence[Node], repeats
         if launch is None or not node.blocks:
             continue
         macs, traffic = evaluate(task.macs, layout.dims), evaluate(task.traffic, layout.dims)
+        shares = _share(macs, time, macs_limit.get(task.precision, 0)), _share(traffic, time, bytes_limit)
+        nearer = max(filter(None, shares), default=None)
         rows.append(
             TaskTime(
                 layers=task.layers,
@@ -60,8 +66,9 @@ def profile_tasks(device: Device, layout: Layout, nodes: Sequence[Node], repeats
                 tactic=launch.tactic,
                 macs=macs,
                 traffic=traffic,
-                arithmetic_share=_share(macs, time, macs_limit.get(task.precision, 0)),
-                bandwidth_share=_share(traffic, time, bytes_limit),
+                arithmetic_share=shares[0],
+                bandwidth_share=shares[1],
+                roofline_ratio=nearer and 1 / nearer,
             )
         )
     return rows

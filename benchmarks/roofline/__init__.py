@@ -1,0 +1,1 @@
+"""The operator sweep: see docs/benchmarks.md."""
