@@ -171,8 +171,8 @@ def test_a_dump_has_every_stage(interpreter, tmp_path):
     tk.build(residual(), calibration=images(12, 3, 24, 24), targets="sm_86", device="cpu", dump=tmp_path)
     graphs, stages = (sorted((tmp_path / folder).glob("*.txt")) for folder in ("graph", "sm_86"))
     assert ["QuantizeLinear" in path.read_text() for path in graphs] == [False, False, True, True]
-    assert [path.name for path in stages[:3:2]] == ["01-lower.ir.txt", "03-fuse_epilogues.ir.txt"]
-    assert len(stages[2].read_text()) < len(stages[0].read_text())
+    assert [path.name for path in stages[:4:3]] == ["01-lower.ir.txt", "04-fuse_epilogues.ir.txt"]
+    assert len(stages[3].read_text()) < len(stages[0].read_text())
     assert any("tl.dot(" in path.read_text() for path in (tmp_path / "sm_86/kernels").glob("*.py"))
     with pytest.raises(tk.WriteError, match="Dump into another folder"):
         tk.build(residual(), device="cpu", dump=graphs[0])

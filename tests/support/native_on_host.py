@@ -51,15 +51,21 @@ def as_text(texts, progress):
 def main_loop(include):
     if "sm90_tma" in include or "sm90_flash" in include:
         return (FOLDER / "tma_on_host.h").read_text()
+    if "depthwise" in include:
+        return around(["bytes", "threads"], "patch.cuh", "depthwise.cuh")
+    if "separable" in include:
+        return around(["bytes", "warps"], "tiling.cuh", "patch.cuh", "separable.cuh")
     if "mma_sync" not in include:
         return (FOLDER / "plain_loop_on_host.h").read_text()
-    real = "".join(headers()[name].decode() for name in ("tiling.cuh", "mma_sync.cuh"))
+    return around(["warps"], "tiling.cuh", "mma_sync.cuh")
+
+
+def around(parts, *names):
+    """The real headers of those names, inside an emulation of the threads that run them."""
+    real = "".join(headers()[name].decode() for name in names)
     real = re.sub(r"^#(include|pragma once).*", "", real, flags=re.MULTILINE)
-    return (
-        (FOLDER / "warps_on_host.h")
-        .read_text()
-        .replace("MAIN_LOOP\n", real.replace("void run(", "void run_thread("))
-    )
+    emulation = "".join((FOLDER / f"{part}_on_host.h").read_text() for part in parts)
+    return emulation.replace("MAIN_LOOP\n", real.replace("void run(", "void run_thread("))
 
 
 def load_kernel(image, name):

@@ -22,6 +22,7 @@ from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
 from tensorkiln.backends.cuda.lowering.partition import CpuPart, GpuPart, extract, partition
 from tensorkiln.backends.cuda.lowering.walker import is_layer
 from tensorkiln.backends.cuda.passes.copy_elision import elide_copies
+from tensorkiln.backends.cuda.passes.depthwise_fusion import fuse_depthwise
 from tensorkiln.backends.cuda.passes.dual_gemm import fuse_dual_gemms
 from tensorkiln.backends.cuda.passes.epilogue_folding import fold_epilogues
 from tensorkiln.backends.cuda.passes.fusion import alternate_directions, fuse_epilogues
@@ -29,8 +30,9 @@ from tensorkiln.backends.cuda.passes.memory_planning import Arena, fit_arena, re
 from tensorkiln.backends.cuda.passes.pair_fusion import fuse_pairs
 from tensorkiln.backends.cuda.passes.projection_fusion import fuse_projections
 from tensorkiln.backends.cuda.passes.quantized_input import find_quantized_reader
+from tensorkiln.backends.cuda.passes.reduction_splitting import split_reductions
 from tensorkiln.backends.cuda.passes.row_fusion import fuse_rows
-from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_siblings
+from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_sibling_reductions, fuse_siblings
 from tensorkiln.backends.cuda.targets import Target, find_target, require_formats
 from tensorkiln.backends.dump import Dump
 from tensorkiln.engine.cuda_plan import CpuSegment, CudaPlan, GpuSegment, Kernel
@@ -48,6 +50,7 @@ from tensorkiln.options import BuildOptions
 # The passes over the kernel IR, in their order. Each changes a program in place.
 PASSES: tuple[Callable[[Program, Target], None], ...] = (
     elide_copies,
+    fuse_sibling_reductions,  # ahead of fusion, so that what reads both results can join them
     fuse_epilogues,
     fuse_rows,  # after fusion, which leaves a reduction with its whole formula
     fuse_siblings,  # after fusion, so that it takes only the steps that are left
@@ -55,6 +58,8 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     fuse_dual_gemms,  # after fusion, which brings the sum of the two into one's epilogue
     fold_epilogues,  # late, since it hides the scales and zero points that the others look for
     fuse_projections,  # after folding, which leaves each layer a scale and a bias
+    fuse_depthwise,
+    split_reductions,
     alternate_directions,
 )
 _PRECISIONS = {DType.UINT8: DType.INT8} | {dtype: dtype for dtype in PRECISIONS.values()}
@@ -188,7 +193,8 @@ def _lower(
     dump.stage("lower.ir.txt", text)
     for run_pass in (each for each in PASSES if not (frugal and each is fuse_siblings)):
         for program in [each for outer in programs for each in with_bodies(outer)]:
-            run_pass(program, gpu)
+            if program in programs or run_pass is not fuse_depthwise:  # a loop's kernel is all Triton
+                run_pass(program, gpu)
         dump.stage(f"{run_pass.__name__}.ir.txt", text)
     return _Lowered(
         dimensions, parts, {each: fit_arena(each, dimensions, options.workspace) for each in programs}

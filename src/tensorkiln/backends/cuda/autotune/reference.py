@@ -7,6 +7,7 @@ short cuts: it reads a convolution's padding as the zero point, and uses neither
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,11 +22,13 @@ from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, literal, node, resu
 from tensorkiln.backends.cuda.ir.steps import (
     QK,
     Attention,
+    Depthwise,
     DotProduct,
     Gemm,
     Map,
     Procedure,
     Reduce,
+    Separable,
     Step,
     Store,
 )
@@ -73,6 +76,8 @@ def evaluate(step: Step, dims: Mapping[str, int], data: Mapping[Stored, Array]) 
     with np.errstate(all="ignore"):
         scope = _Scope(dims, data, places, step.row if isinstance(step, Map) else None)
         scope.values |= _loop_results(step, scope)
+        if isinstance(step, Depthwise) and step.pooled is not None:
+            scope.values[step.pooled.value] = _pooled(step, step.pooled.value, scope)
         found = [(store.target, *each) for store in step.stores for each in _stored(step, store, scope)]
         if collides and not all(np.all(placed) for *_, placed in found):
             return None
@@ -99,7 +104,7 @@ def _positions(step: Step, dims: Mapping[str, int], *, every: bool) -> dict[Var,
         elements = batch * loop * (max(rows, columns) if isinstance(step, Gemm) else rows * columns)
         if isinstance(step, Attention):
             elements = batch * max(loop, max(rows, columns) * step.key.extent.evaluate(dims))
-        if elements <= _USUAL_ELEMENTS:
+        if elements * _repeats(step) <= _USUAL_ELEMENTS:
             break
     if not 0 < elements <= _MOST_ELEMENTS or 0 in sizes:
         return None
@@ -108,6 +113,13 @@ def _positions(step: Step, dims: Mapping[str, int], *, every: bool) -> dict[Var,
         for place, (axes, count) in enumerate(zip(groups, counts, strict=True))
         for axis, at in _sample(axes, dims, count, place).items()
     }
+
+
+def _repeats(step: Step) -> int:
+    """How many arrays it takes for one, where each value has a loop of its own."""
+    if isinstance(step, Depthwise) and step.pooled is not None:
+        return math.prod(step.pooled.value.detail)
+    return math.prod(step.depthwise.taps) if isinstance(step, Separable) else 1
 
 
 def _sample(axes: Sequence[Var], dims: Mapping[str, int], count: int | None, place: int) -> dict[Var, Array]:
@@ -213,10 +225,27 @@ class _Scope:
         return intervals.apply(value.op, value.dtype, *args)
 
 
+def _pooled(step: Depthwise, value: Scalar, scope: _Scope) -> Interval:
+    """The sum over the cell that each position lies in."""
+    terms = []
+    for shifts in itertools.product(*map(range, value.detail)):
+        sides = zip(step.axes[1:3], value.detail, shifts, strict=True)
+        places = {axis: scope.places[axis] // side * side + shift for axis, side, shift in sides}
+        inner = _Scope(scope.dims, scope.data, scope.places | places)
+        inner.values |= _loop_results(step, inner)
+        inside = inner.holds([axis.extent - 1 - expr(axis) for axis in places])
+        terms.append(intervals.select(exactly(inside), inner.spread(value.args[0], step.axes), exactly(0.0)))
+    joined = (np.concatenate(np.broadcast_arrays(*parts), _LOOP) for parts in zip(*terms, strict=True))
+    return intervals.reduce("add", Interval(*joined), _LOOP, value.dtype)
+
+
 def _loop_results(step: Step, scope: _Scope) -> dict[Scalar, Interval]:
     if isinstance(step, Reduce):
-        body = scope.inside(step.window, _LOOP).spread(step.body, step.window)
-        return {result(step.body.dtype): intervals.reduce(step.op, body, _LOOP, step.body.dtype)}
+        inner = scope.inside(step.window, _LOOP)
+        return {
+            name: intervals.reduce(step.op, inner.spread(body, step.window), _LOOP, body.dtype)
+            for name, body in step.bodies.items()
+        }
     if isinstance(step, Attention):
         return {result(DType.FLOAT32): _attention(step, scope)}
     if not isinstance(step, Gemm):

@@ -105,7 +105,8 @@ class _StepPrinter:
         if isinstance(step, Map) and step.overwrites:
             yield "in place"
         if isinstance(step, Reduce):
-            yield f"result = {step.op} over ({_axes(step.window)}) of {self._value(step.body)}"
+            for name, body in step.bodies.items():
+                yield f"{name.op} = {step.op} over ({_axes(step.window)}) of {self._value(body)}"
         if isinstance(step, Attention):
             yield f"qk = {self._dot(step.qk)}"
             yield f"score = {self._value(step.score)}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +11,7 @@ from functools import cached_property
 from typing import ClassVar, TypeAlias
 
 from tensorkiln.backends.cuda.ir.index import Expr, Index, Var, expr, exprs, extent_of, highest
-from tensorkiln.backends.cuda.ir.scalar import Scalar, literal, loads, node, position, walk
+from tensorkiln.backends.cuda.ir.scalar import Scalar, literal, loads, node, position, result, rewrite, walk
 from tensorkiln.backends.cuda.ir.storage import Stored, holders
 from tensorkiln.engine.dtypes import DType
 
@@ -128,12 +130,63 @@ class Reduce(Step):
     window: tuple[Var, ...]
     body: Scalar
     op: str
+    side: Scalar | None = None  # a second body for the same loop, whose result is the value "side"
+
+    @property
+    def bodies(self) -> dict[Scalar, Scalar]:
+        """What is combined, by the value that stands for its result."""
+        sides = {} if self.side is None else {node("side", self.side.dtype): self.side}
+        return {result(self.body.dtype): self.body, **sides}
 
     def operands(self) -> tuple[Scalar, ...]:
-        return (self.body,)
+        return tuple(self.bodies.values())
 
     def loop(self) -> tuple[Var, ...]:
         return self.window
+
+
+@dataclass(eq=False, kw_only=True)
+class Depthwise(Reduce):
+    """A depthwise convolution. Its axes are an image, a line, a pixel and a channel, and its window the taps.
+
+    `source` is the input at any `pixel` of the padded image. `weights` loads a tap from a copy of the weights
+    in which the channels are padded, and in int8 each word holds four neighbouring taps of one channel.
+    """
+
+    pixel: tuple[Var, ...]
+    source: Scalar
+    weights: Scalar
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+
+    @property
+    def batch(self) -> tuple[Var, ...]:
+        return self.axes[:2]
+
+    @property
+    def columns(self) -> tuple[Var, ...]:
+        return self.axes[3:]
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(tap.extent.usual for tap in self.window)
+
+    @property
+    def pooled(self) -> Store | None:
+        """The store of a value "pooled", which is a sum over the cell of lines and pixels in its `detail`."""
+        return next((store for store in self.stores if store.value.op == "pooled"), None)
+
+    @property
+    def unrolled_sum(self) -> Scalar:
+        taps = itertools.product(*map(range, self.taps))
+        terms = (rewrite(self.body, dict(zip(self.window, exprs(tap), strict=True))) for tap in taps)
+        return functools.reduce(Scalar.__add__, terms)
+
+    def operands(self) -> tuple[Scalar, ...]:
+        return (self.body, self.weights)
+
+    def fills_padding(self, store: Store) -> bool:
+        return _runs_along(store, self.axes[-1])
 
 
 @dataclass(frozen=True)
@@ -208,6 +261,16 @@ class Gemm(Step):
 
     def fills_padding(self, store: Store) -> bool:
         return len(self.columns) == 1 and _runs_along(store, self.columns[0])
+
+
+@dataclass(eq=False, kw_only=True)
+class Separable(Gemm):
+    """A 1×1 convolution whose left operand is computed: it is what `depthwise` would have stored."""
+
+    depthwise: Depthwise
+
+    def reads(self) -> list[Stored]:
+        return [*super().reads(), self.depthwise.weights.stored]
 
 
 @dataclass(eq=False, kw_only=True)

@@ -19,6 +19,7 @@ from tensorkiln.backends.cuda.kernels.unrolling import patches, unrolled
 from tensorkiln.backends.cuda.targets import Target
 
 _THREADS = 128  # of a block
+_LARGEST_TILE = 16384
 _PATCH_VECTOR = 4  # with wider vectors the accumulators of a patch would not fit in registers
 _PATCH_WORTH = 16384  # positions for each SM, below which patches leave too few threads
 
@@ -75,9 +76,12 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
     if step.row is not None:
         width = max(power_of_two(int(highest(step.row.extent))), least)
         is_large = m * n >= 16384 * target.processors  # then more rows at once keep more loads in flight
-        areas = (4096, 8192, 2048, 1024) if is_large else (1024, 2048, 4096, 512)
+        areas = [4096, 8192, 2048, 1024] if is_large else [1024, 2048, 4096, 512]
+        if transposes:  # neighbouring rows are contiguous, so a tile needs many
+            areas = [*(min(max(width * tall, areas[0]), _LARGEST_TILE) for tall in (32, 64, 16)), 1024]
         shapes = [(max(area // width, 1), width) for area in areas]
-        return list(dict.fromkeys(Tactic(*shape, min(max(width // 512, 4), 16)) for shape in shapes))
+        warps = [min(max(width // 512, tall * width // 2048 * transposes, 4), 16) for tall, _ in shapes]
+        return list(dict.fromkeys(Tactic(*shape, count) for shape, count in zip(shapes, warps, strict=True)))
     costs = {}
     heavy = len(step.loads()) > 6
     gathers = any(

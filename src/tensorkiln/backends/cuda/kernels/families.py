@@ -8,9 +8,20 @@ from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.counts import is_counted
 from tensorkiln.backends.cuda.ir.index import Expr
 from tensorkiln.backends.cuda.ir.loops import Loop
-from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Map, Reduce, Routine, Step
+from tensorkiln.backends.cuda.ir.steps import (
+    Attention,
+    Depthwise,
+    Gemm,
+    Map,
+    Reduce,
+    Routine,
+    Separable,
+    Step,
+)
 from tensorkiln.backends.cuda.kernels import elementwise, loop, reduction, routines
 from tensorkiln.backends.cuda.kernels.attention import dispatch as attention
+from tensorkiln.backends.cuda.kernels.depthwise import dispatch as depthwise
+from tensorkiln.backends.cuda.kernels.depthwise import separable
 from tensorkiln.backends.cuda.kernels.gemm import dispatch as gemm
 from tensorkiln.backends.cuda.kernels.gemm import persistent_rnn
 from tensorkiln.backends.cuda.targets import Target
@@ -22,6 +33,8 @@ _FAMILIES = {
     Map: elementwise,
     Reduce: reduction,
     Routine: routines,
+    Depthwise: depthwise,
+    Separable: separable,
 }
 _NOT_WORTH_TIMING = 2**19  # up to here, a step of data-dependent size costs about one launch
 

@@ -10,7 +10,7 @@ from tensorkiln.backends.cuda.codegen.operators import spelling
 from tensorkiln.backends.cuda.codegen.triton.source import Code, Source, triton_type
 from tensorkiln.backends.cuda.codegen.triton.tile import Tile, loop_side, side
 from tensorkiln.backends.cuda.ir.index import delinearize, expr, extents, power_of_two, tile_count
-from tensorkiln.backends.cuda.ir.scalar import loads, neutral, result
+from tensorkiln.backends.cuda.ir.scalar import loads, neutral
 from tensorkiln.backends.cuda.ir.steps import Reduce
 from tensorkiln.backends.cuda.kernels.access import narrowest
 from tensorkiln.backends.cuda.targets import Target
@@ -45,16 +45,20 @@ def tactics(step: Reduce, target: Target, dims: Mapping[str, int]) -> list[Tacti
         width = min(power_of_two(inner), 128)
         found.append(Tactic(width, 1, False, max(128 * vector // width, 1)))
     areas = [128 * vector, 256 * vector, 512 * vector]
+    fit = power_of_two(max(count // target.processors, 1))
+    beside = min(power_of_two(inner), max(min(fit, 8 * vector), 2 * vector))  # outputs, where they are across
     if not across and window <= areas[0] and count * window >= 8 * target.processors * areas[-1]:
         areas.reverse()  # small tiles of short windows end faster than the GPU can start them
+    elif window * (beside if across else 1) >= areas[-1]:
+        areas.reverse()  # a block waits for memory once in each pass
     for area in areas:
         if across:
-            fit = power_of_two(max(count // target.processors, 1))
-            width = min(power_of_two(inner), max(min(fit, 8 * vector), 2 * vector))
-            found.append(Tactic(width, min(max(area // width, 2), max(power_of_two(window), 2)), False))
+            found.append(Tactic(beside, min(max(area // beside, 2), max(power_of_two(window), 2)), False))
         else:
             width = min(max(power_of_two(window), 2), area)
             found.append(Tactic(min(area // width, power_of_two(count)), width, True))
+    if window > 16 and count < 8 * 128 * vector * target.processors and found[0].window == 1:
+        found.append(found.pop(0))  # so few threads would have too few loads in flight
     return list(dict.fromkeys(found))
 
 
@@ -73,17 +77,22 @@ def write(step: Reduce, tactic: Tactic, target: Target) -> Candidate:
 
     fill = neutral(step.op, dtype)
     shape = final.shape if serial else (tactic.outputs, tactic.window)[:: 1 if tactic.along else -1]
-    source.line(f"acc = tl.full({shape}, 0, {triton_type(dtype)}) + {final.value(fill)}")
+    for name in step.bodies:
+        source.line(f"{name.op} = tl.full({shape}, 0, {triton_type(dtype)}) + {final.value(fill)}")
     with source.loop(tile_count(step.window, tactic.window)) as number:
         if serial:
             tile = Tile(source, others, outputs, delinearize(step.window, number))
         else:
             window = loop_side(source, "r", step.window, number, tactic.window, 1 - out)
             tile = Tile(source, *((outputs, window) if tactic.along else (window, outputs)), fixed)
-        source.line("acc = " + spelling(step.op, dtype).triton.format("acc", tile.whole(step.body, fill)))
-    if not serial:
-        source.line(f"total = combine_{step.op}(acc, {1 - out}).to({triton_type(dtype)})")
-    final.provide(result(dtype), Code("acc" if serial else "total", final.lanes))
+        for name, body in step.bodies.items():
+            source.line(
+                f"{name.op} = " + spelling(step.op, dtype).triton.format(name.op, tile.whole(body, fill))
+            )
+    for name in step.bodies:
+        if not serial:
+            source.line(f"all_{name.op} = combine_{step.op}({name.op}, {1 - out}).to({triton_type(dtype)})")
+        final.provide(name, Code(name.op if serial else f"all_{name.op}", final.lanes))
     for store in step.stores:
         final.store(store)
     return source.finish("reduce", str(tactic), 4)

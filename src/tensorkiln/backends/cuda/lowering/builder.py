@@ -263,10 +263,10 @@ def strides_of(value: Scalar, axes: tuple[Var, ...]) -> dict[Var, float]:
         offset = model.stored.offset(model.index)
         for axis in axes:
             if axis in offset.leaves:
-                last = max(axis.extent.usual - 1, 1)
-                strides[axis] = (
-                    abs(offset.substitute({axis: expr(last)}).usual - offset.usual) / last or math.inf
-                )
+                # In a concatenation, the load is meant for only a part of the axis.
+                ends = max(axis.extent.usual - 1, 1), *[axis.extent.usual // 4] * (axis.extent.usual >= 16)
+                moves = (abs(offset.substitute({axis: expr(end)}).usual - offset.usual) / end for end in ends)
+                strides[axis] = min(move or math.inf for move in moves)
     return strides
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from tensorkiln.backends.cuda.ir.index import Expr, Index, Shape, Var, expr, exp
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, literal, load, result, unproved
 from tensorkiln.backends.cuda.ir.steps import DotProduct, Gemm, Sliding, Store
 from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Recipe, Stored, constant, lanes
-from tensorkiln.backends.cuda.lowering import pixel_packing, zero_point_padding
+from tensorkiln.backends.cuda.lowering import depthwise, pixel_packing, zero_point_padding
 from tensorkiln.backends.cuda.lowering.node import Node
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, read, replaced
 from tensorkiln.backends.cuda.lowering.weights import Weights
@@ -223,13 +224,17 @@ def _sliding(x: Tensor, slides: list[Slide], lead: Index) -> Sliding:
 
 def _depthwise(node: Node, conv: Convolution) -> Tensor:
     """Each output reads one channel, so there is no GEMM to make."""
-    x = node.builder.cheap(conv.x)
     outputs, _, *kernel = conv.weights.shape
     recipe = conv.weights.recipe.then("reshape", outputs, *kernel).then(
         "transpose", *range(1, len(kernel) + 1), 0
     )
     weights = constant(recipe if conv.params else recipe.then("cast", dtype=conv.dtype))
     wide = conv.accumulator
+    plain = outputs == conv.groups and weights.dtype == conv.dtype and len(kernel) <= 2
+    if plain and outputs >= depthwise.FEWEST_CHANNELS and math.prod(kernel) > 1:
+        finish = functools.partial(_real, conv)
+        return depthwise.convolve(node.builder, conv.x, weights, conv.slides, conv.real_zero, finish)
+    x = node.builder.cheap(conv.x)
 
     def term(index: Index, tap: Index) -> Scalar:
         lead = (index[0], index[1] // (outputs // conv.groups))

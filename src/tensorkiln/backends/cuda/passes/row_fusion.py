@@ -35,7 +35,9 @@ def fuse_rows(program: Program, target: Target) -> None:
 def _join(step: Reduce, reader: Map) -> bool:
     (store, *others), window = step.stores, [axis for axis in step.window if axis.extent != 1]
     links = [load for load in reader.loads() if load.stored is store.target]
-    if others or store.limits or reader.row or reader.overwrites or len(window) != 1 or len(links) != 1:
+    if others or step.side or store.limits or reader.row or reader.overwrites:
+        return False
+    if len(window) != 1 or len(links) != 1:
         return False
     if step.op not in ("add", "max") or step.body.dtype != DType.FLOAT32 or not fits_a_row(window[0].extent):
         return False

@@ -75,6 +75,10 @@ def _depthwise(make: _Layers, x: ir.Value) -> ir.Value:
     return make.activation(make.b("Conv", make.activation(x, 5), weights, group=40, pads=[1] * 4))
 
 
+def _separable(make: _Layers, x: ir.Value) -> ir.Value:
+    return make.b("Conv", _depthwise(make, x), make.weights((24, 40, 1, 1), 40))
+
+
 def _matmul(make: _Layers, x: ir.Value) -> ir.Value:
     return make.b("Sigmoid", make.b("MatMul", make.activation(x), make.weights((1000, 136), 1000)))
 
@@ -126,6 +130,7 @@ CASES = (
     *(Case("convolution", each, _convolution, [(2, 64, 13, 15)]) for each in PRECISIONS),
     *(Case("first layer and pool", each, _first_layer, [(1, 3, 37, 41)]) for each in ("int8", "fp16")),
     Case("depthwise convolution", "int8", _depthwise, [(2, 40, 9, 11)]),
+    Case("separable convolution", "fp16", _separable, [(2, 40, 9, 11)]),
     *(Case("matrix product", each, _matmul, [(150, 1000)]) for each in ("int8", "fp8", "fp16", "bf16")),
     Case("attention", "fp16", _attention, [(1, 2, 70, 64), (1, 2, 90, 64), (1, 2, 90, 64)]),
     Case("self-attention", "fp16", _self_attention, [(19, 150, 256)]),

@@ -9,7 +9,7 @@ from tensorkiln.backends.cuda.codegen.cxx.operands import Rows, batch_places
 from tensorkiln.backends.cuda.codegen.cxx.vectors import Access, as_vector
 from tensorkiln.backends.cuda.ir.index import Expr, Index, Var, delinearize, expr, extent_of
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, loads, unproved
-from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Store
+from tensorkiln.backends.cuda.ir.steps import Attention, Depthwise, Gemm, Store
 from tensorkiln.backends.cuda.ir.storage import inside, lanes, round_up
 from tensorkiln.engine.dtypes import HALVES, DType
 
@@ -27,7 +27,7 @@ class _Held:
 class Epilogue:
     """A run has `width` columns. A vector that is the same in every row is read once for them all."""
 
-    def __init__(self, step: Gemm | Attention, rows: Rows, width: int) -> None:
+    def __init__(self, step: Gemm | Attention | Depthwise, rows: Rows, width: int) -> None:
         self._step, self._rows, self.width = step, rows, width
         self._count = extent_of(step.columns).usual
         filled = (lanes(stored.dtype) for stored in step.writes() if stored.dtype.is_float)  # with zeros
@@ -95,6 +95,18 @@ class Epilogue:
             function(f"void finish(int batch, int m, int run, {sums})", finish),
         ]
         return "\n".join(members)
+
+    def summing(self, name: str, arguments: Arguments, term: Scalar) -> str:
+        """A member that takes what `finish` does, and adds `term` to a total for each column of the run."""
+        body = Body(arguments, self._places, self._provided)
+        row = [f"int {axis.name} = {body.integer(value)};" for axis, value in self._rows.names.items()]
+        added = f"totals[e] += {body.test(unproved(self._rows.limits))} ? {body.value(term)} : 0.f;"
+        taken = (
+            "int batch, int m, int run, const Sum* sums, const Columns& c, const Fetched& f, float* totals"
+        )
+        return function(
+            f"void {name}({taken})", [*row, "UNROLL for (int e = 0; e < V; ++e) {", *body.lines, added, "}"]
+        )
 
     def _reader(self, arguments: Arguments, start: list[str], wanted: str, *, by_row: bool) -> list[str]:
         kind, header = ("Fetched", "fetch(int batch, int m") if by_row else ("Columns", "columns(int batch")

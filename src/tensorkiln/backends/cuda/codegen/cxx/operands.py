@@ -17,7 +17,7 @@ from tensorkiln.backends.cuda.ir.index import (
     product,
     unflatten,
 )
-from tensorkiln.backends.cuda.ir.steps import Attention, DotProduct, Gemm
+from tensorkiln.backends.cuda.ir.steps import Attention, Depthwise, DotProduct, Gemm
 from tensorkiln.backends.cuda.ir.storage import lanes
 
 _ANY = expr(2**31 - 1)
@@ -86,7 +86,7 @@ def rows_of(step: Gemm | Attention, halo: Halo | None) -> Rows:
     return Rows(product(halo.shape), names, {}, limits)
 
 
-def batch_places(step: Gemm | Attention) -> dict[Var, Expr]:
+def batch_places(step: Gemm | Attention | Depthwise) -> dict[Var, Expr]:
     return delinearize(step.batch, expr(Var("batch", extent_of(step.batch))))
 
 

@@ -217,14 +217,11 @@ template <int N> INLINE float real_element(const Vector<int8, N>& v, int i) {
   return __fadd_rn(__int_as_float(__dp4a(int(v.w[i / 4]), 1 << i % 4 * 8, 0x4B400000)), -ROUNDER);
 }
 
-template <int N> INLINE void put(float32* p, const float (&x)[N], bool wanted) {
-  Vector<float32, N> v;
+template <int N> INLINE void pack(Vector<float32, N>& v, const float (&x)[N]) {
   UNROLL for (int i = 0; i < N; ++i) v.w[i] = __float_as_uint(x[i]);
-  v.store(p, wanted);
 }
 
-template <int N> INLINE void put(float16* p, const float (&x)[N], bool wanted) {
-  Vector<float16, N> v;
+template <int N> INLINE void pack(Vector<float16, N>& v, const float (&x)[N]) {
   UNROLL for (int i = 0; i < N; i += 2) {
 #if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(v.w[i / 2]) : "f"(x[i]), "f"(x[i + 1]));
@@ -232,29 +229,28 @@ template <int N> INLINE void put(float16* p, const float (&x)[N], bool wanted) {
     v.w[i / 2] = narrow(x[i]) | uint32(narrow(x[i + 1])) << 16;
 #endif
   }
-  v.store(p, wanted);
 }
 
-template <int N> INLINE void put(bfloat16* p, const float (&x)[N], bool wanted) {
-  Vector<bfloat16, N> v;
+template <int N> INLINE void pack(Vector<bfloat16, N>& v, const float (&x)[N]) {
   UNROLL for (int i = 0; i < N; i += 2) v.w[i / 2] = bfloat16_pair(x[i], x[i + 1]);
-  v.store(p, wanted);
 }
 
-template <int N> INLINE void put(float8_e4m3fn* p, const float (&x)[N], bool wanted) {
-  Vector<float8_e4m3fn, N> v;
+template <int N> INLINE void pack(Vector<float8_e4m3fn, N>& v, const float (&x)[N]) {
   UNROLL for (int i = 0; i < N; i += 4)
     v.w[i / 4] = float8_pair(x[i], x[i + 1]) | uint32(float8_pair(x[i + 2], x[i + 3])) << 16;
-  v.store(p, wanted);
 }
 
 // Rounds to nearest even and saturates.
-template <int N> INLINE void put(int8* p, const float (&x)[N], bool wanted) {
-  Vector<int8, N> v;
+template <int N> INLINE void pack(Vector<int8, N>& v, const float (&x)[N]) {
   UNROLL for (int i = 0; i < N; i += 4)
     asm("{ .reg .s32 a, b, c, d; .reg .b32 t;"
         "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
         "cvt.pack.sat.s8.s32.b32 t, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, t; }"
         : "=r"(v.w[i / 4]) : "f"(x[i]), "f"(x[i + 1]), "f"(x[i + 2]), "f"(x[i + 3]));
+}
+
+template <class T, int N> INLINE void put(T* p, const float (&x)[N], bool wanted) {
+  Vector<T, N> v;
+  pack(v, x);
   v.store(p, wanted);
 }

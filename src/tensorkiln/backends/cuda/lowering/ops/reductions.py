@@ -20,14 +20,13 @@ from tensorkiln.backends.cuda.ir.scalar import (
 from tensorkiln.backends.cuda.ir.scalar import node as scalar_node
 from tensorkiln.backends.cuda.ir.steps import fits_a_row
 from tensorkiln.backends.cuda.lowering.axes import is_data, split_by_axes
-from tensorkiln.backends.cuda.lowering.broadcast import along, combine
+from tensorkiln.backends.cuda.lowering.broadcast import combine
 from tensorkiln.backends.cuda.lowering.node import Node, lowers
-from tensorkiln.backends.cuda.lowering.tensor import Tensor, UnsupportedError, replaced
+from tensorkiln.backends.cuda.lowering.tensor import Tensor, replaced
 from tensorkiln.backends.cuda.lowering.window import over_window
 from tensorkiln.engine.dtypes import DType
 
 _SHORT = 8
-_PART = 1024
 
 Reducer: TypeAlias = Callable[[str, Tensor], Tensor]
 
@@ -36,9 +35,6 @@ def reduce(node: Node, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     """`x` combined over `axes`, which are left with a size of 1."""
     shape = tuple(expr(1) if axis in axes else size for axis, size in enumerate(x.shape))
     window = tuple(x.shape[axis] for axis in axes)
-    if len(axes) > 1 and product(window).usual > 4 * _PART > product(shape).usual and window[0].usual > 1:
-        partial = reduce(node, op, x, axes[1:])  # in one pass, so few outputs would leave the GPU idle
-        return reduce(node, op, partial, axes[:1])
 
     def body(index: Index, place: Index) -> Scalar:
         moved = dict(zip(axes, place, strict=True))
@@ -130,7 +126,7 @@ def p_norm(node: Node, summed: Callable[[Tensor], Tensor]) -> Tensor:
     return sums.map(lambda total: apply("pow", total, 1 / power))
 
 
-def _with_statistics(
+def with_statistics(
     node: Node, x: Tensor, axes: Sequence[int], formula: Callable[[Tensor, Reducer], Tensor]
 ) -> Tensor:
     """Evaluates a formula that uses reductions of `x`: in one kernel when a row fits in a block."""
@@ -165,7 +161,7 @@ def _softmax(node: Node, axis: int) -> Tensor:
             return combine(node, lambda power, total: power * (1.0 / total), powers, over("add", powers))
         return combine(node, lambda value, total: value - apply("log", total), shifted, over("add", powers))
 
-    return _with_statistics(node, node[0], [axis], formula)
+    return with_statistics(node, node[0], [axis], formula)
 
 
 @lowers("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
@@ -213,7 +209,7 @@ def arg_extreme(node: Node) -> Tensor:
     return _kept(node, found.map(lambda value: cast(value, DType.INT64)), [axis])
 
 
-def _normalized(node: Node, x: Tensor, axes: Sequence[int], *, centred: bool = True) -> Tensor:
+def normalized(node: Node, x: Tensor, axes: Sequence[int], *, centred: bool = True) -> Tensor:
     share, epsilon = 1.0 / _count(x, axes), node.get("epsilon", 1e-5)
 
     def formula(x: Tensor, over: Reducer) -> Tensor:
@@ -221,14 +217,14 @@ def _normalized(node: Node, x: Tensor, axes: Sequence[int], *, centred: bool = T
         squares = over("add", y.map(lambda value: value * value))
         return combine(node, lambda value, total: value * apply("rsqrt", total * share + epsilon), y, squares)
 
-    return _with_statistics(node, x, axes, formula)
+    return with_statistics(node, x, axes, formula)
 
 
 @lowers("LayerNormalization", "RMSNormalization")
 def layer_normalization(node: Node) -> list[Tensor]:
     x, bias, axes = node[0], node.optional(2), range(node.axis(node[0].rank, -1), node[0].rank)
     y = combine(
-        node, Scalar.__mul__, _normalized(node, x, axes, centred=node.op == "LayerNormalization"), node[1]
+        node, Scalar.__mul__, normalized(node, x, axes, centred=node.op == "LayerNormalization"), node[1]
     )
     y = y if bias is None else combine(node, Scalar.__add__, y, bias)
     if not (node.wants(1) or node.wants(2)):
@@ -263,18 +259,4 @@ def lp_normalization(node: Node) -> Tensor:
             norm = over("add", x.map(lambda value: value * value)).map(lambda total: apply("sqrt", total))
         return combine(node, lambda value, norm: select(apply("eq", norm, 0), 0, value / norm), x, norm)
 
-    return _with_statistics(node, node[0], [node.axis(node[0].rank, -1)], formula)
-
-
-@lowers("InstanceNormalization", "GroupNormalization")
-def group_normalization(node: Node) -> Tensor:
-    x = node[0]
-    groups = expr(node.get("num_groups", x.shape[1]))
-    if node[1].size != x.shape[1]:
-        raise UnsupportedError("it has one scale for each group")
-    grouped = x.reshape([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
-    axes = [axis for axis in range(2, grouped.rank) if grouped.shape[axis] != 1] or [2]
-    y = _normalized(node, grouped, axes).reshape(x.shape)
-    return combine(
-        node, lambda y, scale, bias: y * scale + bias, y, *(along(node[i], 1, x.rank) for i in (1, 2))
-    )
+    return with_statistics(node, node[0], [node.axis(node[0].rank, -1)], formula)
