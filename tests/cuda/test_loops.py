@@ -5,10 +5,15 @@ import onnx_ir as ir
 import pytest
 
 from tensorkiln import graph
+from tensorkiln.backends.cuda.ir.loops import Loop
+from tensorkiln.backends.cuda.kernels.families import candidates
+from tensorkiln.backends.cuda.pipeline import steps_of
+from tensorkiln.backends.cuda.targets import find_target
 from tensorkiln.engine.errors import BuildError
 from tests.support.gpu import assert_same, model_of, noise, on_onnx_runtime, plan_for, run, running
 
 LOOP_INPUTS = (np.array(0), np.array(True))
+SM_90 = find_target("sm_90")
 
 
 def body_of(name, function, *examples):
@@ -139,3 +144,15 @@ def test_each_iteration_draws_its_own_random_numbers(gpu):
 
     zeros = np.zeros((3, 8), "float32")
     assert len(np.unique(run(graph.clean(model_of(function, zeros)), zeros))) == zeros.size
+
+
+def test_a_separable_convolution_in_a_body_stays_in_triton():
+    x = noise(1, 16, 40, 40)
+
+    def body(b, _, going, h):
+        h = b("Conv", b("Conv", h, noise(16, 1, 3, 3), group=16, pads=[1] * 4), noise(16, 16, 1, 1))
+        return going, b("Sub", h, b("ReduceMean", h))
+
+    model = model_of(lambda b, start: looped(b, np.array(500), np.array(True), [(start, x)], body), x)
+    (*_, loop) = (s for s in steps_of(graph.clean(model), "fp16", SM_90) if isinstance(s, Loop))
+    assert next(candidates(loop, SM_90, {})).kernel.language == "triton"
