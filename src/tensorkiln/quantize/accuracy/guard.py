@@ -31,6 +31,7 @@ Metric: TypeAlias = Callable[[ir.Model], float]  # the user's score of a portabl
 _SEARCH_WORK = 3e12  # multiply-accumulates that ranking may spend; counted, not timed, so that builds repeat
 _PROBE_SAMPLES = 8
 _WORTH_MOVING = 0.85  # of the noise before
+_HARMLESS = 1.1  # times the noise before
 _ALLOWANCE = 0.15  # of the arithmetic in INT8, and of the time that INT8 saves
 _NEGLIGIBLE = 0.005  # of the noise that is left
 _LEAST_COST = 0.25  # of an average unit's: what a move costs that is tiny, or of no layer
@@ -109,17 +110,22 @@ class Guard:
         """Takes a faster `model` in place of that engine, if the budget has room for it.
 
         With a metric it must reach `least_score`. Otherwise it must meet the user's max_drop, or else be well
-        inside our aims.
+        inside our aims and add little noise, since it saves little time.
         """
         verdict = self._measure(model) if self.judge else None
         if self.metric is not None and least_score is not None:
             if (score := self.metric(simulate(model, self.precision))) < least_score:
                 return
             self.scores[moved] = score
-        elif verdict is None or not (verdict.is_ample if self.max_drop is None else verdict.within_limits):
+        elif verdict is None or not verdict.within_limits:
+            return
+        elif self.max_drop is None and not self._is_harmless(verdict, moved):
             return
         self._polished[moved] = model
         self.verdicts.update({moved: verdict} if verdict else {})
+
+    def _is_harmless(self, verdict: Verdict, moved: Layers) -> bool:
+        return verdict.is_ample and verdict.noise <= _HARMLESS * self.verdict(moved).noise
 
     def meet(self, good: Callable[[Layers], bool]) -> Layers:
         """The layers to move for `good` to hold. All of them, if nothing less will do."""
