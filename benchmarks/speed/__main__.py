@@ -29,7 +29,7 @@ def parse():
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", metavar="WORKLOAD[:BATCH,...]", help=f"default: all of {', '.join(BATCHES)}")
-    add("--precision", nargs="*", default=["int8", "fp16"], choices=["int8", "fp16", "fp32"])
+    add("--precision", nargs="*", default=["int8", "fp16"], choices=["int8", "fp8", "fp16", "bf16", "fp32"])
     add("--peers", nargs="*", default=PEERS, choices=PEERS, help="none after the flag skips them")
     add("--untuned", action="store_true", help="take each layer's first tactic")
     add("--profile", action="store_true", help="also time each kernel")
@@ -95,15 +95,14 @@ class Run:
 
     def _build(self, case, cores, written):
         wanted = [each for each in self.options.precision if not case.engine(each).exists()]
+        calibrate = "int8" in wanted or "fp8" in wanted
         tune = not self.options.untuned
         with Child() as child:
             if not (
                 wanted
                 and self._step(child, case, "builder", ("benchmarks.speed.build", "Engines"), cores)
                 and written.result()
-                and self._step(
-                    child, case, "ranges", "read", case.model, case.sample, case.batch, "int8" in wanted
-                )
+                and self._step(child, case, "ranges", "read", case.model, case.sample, case.batch, calibrate)
             ):
                 return
             for precision in wanted:
@@ -153,6 +152,7 @@ def describe(case, name, result):
         "boxes_found": "{:.0%} of boxes",
         "boxes_found_against_plan": "{:.0%} of its plan's",
         "int8_mac_fraction": "{:.0%} INT8",
+        "fp8_mac_fraction": "{:.0%} FP8",
         "cpu_layers": "{} layers on the CPU",
         "launch_microseconds": "launch {:.0f}",
         "call_microseconds": "call {:.0f}",

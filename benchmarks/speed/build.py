@@ -35,7 +35,7 @@ class Engines:
     def build(self, path, precision, tune):
         if tune:
             os.sched_setaffinity(0, self._every_core)
-        start, ranges = time.perf_counter(), self._ranges if precision == "int8" else None
+        start, ranges = time.perf_counter(), self._ranges if precision in ("int8", "fp8") else None
         with warnings.catch_warnings(action="ignore", category=tk.KilnWarning):
             engine = tk.build(
                 self._model,

@@ -82,6 +82,7 @@ class Bench:
             **{step: float(seconds) for step, seconds in engine.metadata.items()},
             "tuned": "tuning_seconds" in engine.metadata,
             "int8_mac_fraction": report["int8_mac_fraction"],
+            **({"fp8_mac_fraction": report["fp8_mac_fraction"]} if precision == "fp8" else {}),
             "cpu_layers": sum(layer["device"] == "cpu" for layer in report["layers"]),
         }
         outputs = [each.numpy() for each in engine.run(self.x).values()]

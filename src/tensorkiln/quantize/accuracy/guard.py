@@ -117,14 +117,14 @@ class Guard:
             if (score := self.metric(simulate(model, self.precision))) < least_score:
                 return
             self.scores[moved] = score
-        elif verdict is None or not verdict.within_limits:
-            return
-        elif self.max_drop is None and not self._is_harmless(verdict, moved):
+        elif verdict is None or not self._has_room(verdict, moved):
             return
         self._polished[moved] = model
         self.verdicts.update({moved: verdict} if verdict else {})
 
-    def _is_harmless(self, verdict: Verdict, moved: Layers) -> bool:
+    def _has_room(self, verdict: Verdict, moved: Layers) -> bool:
+        if self.max_drop is not None:
+            return verdict.within_limits
         return verdict.is_ample and verdict.noise <= _HARMLESS * self.verdict(moved).noise
 
     def meet(self, good: Callable[[Layers], bool]) -> Layers:
