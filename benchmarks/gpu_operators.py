@@ -32,7 +32,7 @@ SETTINGS_FROM = {
         ["Reshape", "Slice", "Pad", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split", "Resize", "Upsample"],
         1,
     ),
-    **dict.fromkeys(["CumSum", "OneHot", "AffineGrid", "CenterCropPad"], 1),
+    **dict.fromkeys(["CumSum", "OneHot", "AffineGrid", "CenterCropPad", "Col2Im", "DFT"], 1),
     **dict.fromkeys(("Range", "ConstantOfShape"), 0),
     "MaxUnpool": 2,
 }
@@ -79,7 +79,7 @@ def attempt(case):
 def judge(number):
     case = _cases[number]
     row = {"name": case.name, "peer": conformance.on_onnx_runtime(case), "written": attempt(case)}
-    easier = with_constant_settings(case) if row["written"]["cpu"] else None
+    easier = with_constant_settings(case)
     return {**row, "constant": row["written"] if easier is None else attempt(easier)}
 
 
