@@ -1,8 +1,10 @@
 """Random numbers have the right distribution, change from run to run, and follow their seed."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+import tensorkiln as tk
 from tests.support.gpu import model_of, running
 
 COUNT = 4096
@@ -28,6 +30,14 @@ def test_distributions(gpu, function, mean, deviation):
     assert first.std() == pytest.approx(deviation, rel=0.06)
     for other in (second, np.roll(first, 1)):
         assert abs(np.corrcoef(first, other)[0, 1]) < 4 / COUNT**0.5
+
+
+@pytest.mark.parametrize("name", ["bernoulli", "dropout"])
+def test_the_cpu_draws_from_the_same_distribution(name):
+    function, mean, deviation = DRAWS[name]
+    with tk.build(ir.to_proto(model_of(function, CHANCES)), device="cpu", check=False) as engine:
+        drawn = engine.run(CHANCES)["y0"]
+    assert (drawn.mean(), drawn.std()) == pytest.approx((mean, deviation), rel=0.1)
 
 
 @pytest.mark.parametrize("seed", [None, 7.0])

@@ -71,7 +71,7 @@ class Maker:
     def __init__(self, random, precision):
         self.random, self.precision = random, precision
         self.numbers = np.random.default_rng(random.randrange(2**32))
-        self.opset = random.choice([13, 17, 18, 19, 21, 21, 22, 24])
+        self.opset = random.choice([13, 17, 18, 19, 21, 21, 22, 24, 26])
         self.nodes, self.inputs, self.constants = [], [], {}
         self.tensors = []  # those that any later layer may read
         self.filters = []
@@ -119,6 +119,10 @@ class Maker:
         return self.input(
             sizes, "float32", lambda shape: self.numbers.integers(8 * low, 8 * high + 1, shape) / 8
         )
+
+    def setting(self, numbers):
+        """A shape or some axes: mostly a constant, and sometimes an input."""
+        return self.input([len(numbers)], "int64", lambda _: numbers) if self.chance(0.15) else numbers
 
     def constant(self, value):
         array = np.asarray(value)

@@ -19,7 +19,7 @@ JUMPS_AT_A_POINT = {"Equal", "NonZero"}
 JUMPS = JUMPS_AT_A_POINT | {
     *("ArgMax", "ArgMin", "Ceil", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual"),
     *("Mod", "NonMaxSuppression", "QuantizeLinear", "Round", "Shrink", "Sign", "ThresholdedRelu", "TopK"),
-    "DynamicQuantizeLinear",
+    *("DynamicQuantizeLinear", "Unique"),
 }
 KEEPS_EXACT = JUMPS | {
     *("Abs", "Add", "Cast", "Clip", "Compress", "Concat", "Expand", "Flatten", "Gather", "GatherElements"),

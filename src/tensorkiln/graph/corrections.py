@@ -6,6 +6,8 @@
 - A Resize that keeps the size is a copy to it, whatever the scales or the region.
 - It masks the scores of an Attention with the lowest number, in place of -inf.
 - Version 1.30 ignores a negative axis when it reduces a tensor with no elements.
+- Its Bernoulli gives 0 with the probability that is meant for 1.
+- It removes a Dropout whose mask nothing reads, even in training mode, and may then pass on its ratio.
 - It has no Relu for int64, but in opset 18.
 - It drops a Relu ahead of a QuantizeLinear to FP8 that has a zero point.
 - At an `accuracy_level` above 1, its MatMulNBits rounds the activations too.
@@ -29,6 +31,8 @@ _FLOAT = int(ir.DataType.FLOAT)
 
 def needs_correction(node: ir.Node) -> bool:
     """For a node of any opset."""
+    if is_op(node, "Bernoulli", "Dropout"):
+        return node.op_type == "Bernoulli" or operand(node, 2) is not None
     if is_op(node, "Attention"):
         return len(node.outputs) > 3
     if node.op_type == "MatMulNBits":
@@ -84,6 +88,11 @@ def correct(node: ir.Node, b: Builder) -> Replacement:
     """For a node in the opset of cleaned models."""
     if not needs_correction(node) or (x := operands(node)[0]).dtype is None:
         return None
+    if is_op(node, "Bernoulli"):
+        drawn = b("RandomUniformLike", x, seed=attribute(node, "seed"))
+        return b("Cast", b("Less", drawn, x), to=attribute(node, "dtype", x.dtype))
+    if is_op(node, "Dropout"):
+        return _drawn_dropout(node, b, x)
     if is_op(node, "Attention", "Relu"):
         return b("Max", x, 0) if node.op_type == "Relu" else expand_newer(node, b)
     if node.op_type == "MatMulNBits":
@@ -93,6 +102,15 @@ def correct(node: ir.Node, b: Builder) -> Replacement:
     if node.op_type.startswith("Reduce"):
         return b.like(node, x, np.mod(_numbers(operand(node, 1)), length)) if (length := rank(x)) else None
     return _resize_by_axis(node, b, x) if is_op(node, "Resize") else _pad_ahead(node, b, x)
+
+
+def _drawn_dropout(node: ir.Node, b: Builder, x: ir.Value) -> Replacement:
+    given, seed = operand(node, 1), attribute(node, "seed")
+    ratio = b("Where", operand(node, 2), 0.5 if given is None else b("Cast", given, to=_FLOAT), 0.0)
+    drawn = b("RandomUniformLike", x, dtype=_FLOAT, seed=None if seed is None else float(seed))
+    mask = b("GreaterOrEqual", drawn, ratio)
+    y = b("Mul", x, b("CastLike", b("Div", b("Cast", mask, to=_FLOAT), b("Sub", 1.0, ratio)), x))
+    return [y, mask][: len(node.outputs)]
 
 
 def _numbers(value: ir.Value | None) -> list[Any]:

@@ -7,8 +7,11 @@ from tests.random_graphs.layers import (
     indexing,
     integer_gemm,
     movement,
+    random_numbers,
+    recurrent,
     reductions,
     sampling,
+    signals,
 )
 from tests.random_graphs.layers.table import LAYERS, add_layer, grow
 
@@ -22,6 +25,9 @@ __all__ = [
     "indexing",
     "integer_gemm",
     "movement",
+    "random_numbers",
+    "recurrent",
     "reductions",
     "sampling",
+    "signals",
 ]

@@ -147,3 +147,27 @@ def non_max_suppression(g, op, x):
     settings = [g.one_of(1, 3, 1000)], [g.one_of(0.1015625, 0.4921875)], g.one_of(None, [0.125], [9.0])
     kept = g.op(op, boxes, scores, *settings, center_point_box=centred)
     return [kept, g.op("GatherND", scores, kept)] if g.chance(0.5) else kept
+
+
+@generates("Unique", takes=NUMBER, weight=0.5)
+def unique(g, op, x):
+    need(x.rank and min(x.least))
+    return g.op(op, x if x.exact else g.eighths(x.sizes), outputs=g.one_of(1, 4), sorted=g.one_of(0, 1))
+
+
+@generates("TensorScatter", weight=0.5)
+def tensor_scatter(g, op, x):
+    need(x.rank > 1 and min(x.least))
+    axis, mode = g.random.randrange(1, x.rank), g.one_of("linear", "circular")
+    count = g.random.randint(1, x.least[axis])
+    starts = g.integers([x.sizes[0]], 0, x.least[axis] - count * (mode == "linear"))
+    updates = g.op("Slice", g.op("Neg", x), [0], [count], [axis])
+    return g.op(op, x, updates, starts, axis=axis, mode=mode)
+
+
+@generates("Col2Im", weight=0.5)
+def columns_to_image(g, op, x):
+    need(x.rank == 4 and min(x.least))
+    blocks, channels, strides = np.array([x.fixed(2), x.fixed(3)]), x.fixed(1), g.each(2, 1, 2)
+    block = np.array([g.one_of(*(n for n in (1, 2, 3, 4) if channels % n == 0)), 1])[:: g.one_of(1, -1)]
+    return g.op(op, g.op("Reshape", x, [0, 0, -1]), (blocks - 1) * strides + block, block, strides=strides)

@@ -49,3 +49,13 @@ def matmul_integer(g, op, x):
     if g.chance(0.3):
         w = g.input(shape, dtype, lambda _, fixed=w: fixed)
     return g.op(op, values, w, zero, w_zero)
+
+
+@generates("QLinearMatMul", takes=ANY, weight=0.5)
+def quantized_matmul(g, op, x):
+    """The scales are inputs, which cleaning leaves alone. Their product is 1, so no sum needs rounding."""
+    need(x.rank > 1)
+    w, w_zero = weights(g, (x.fixed(-1), g.one_of(*CHANNELS)), "uint8")
+    a_scale, w_scale = (g.input([1], "float32", lambda _, scale=scale: [scale]) for scale in (0.5, 2))
+    values = g.integers(x.sizes, 0, 4, "uint8")
+    return g.op(op, values, a_scale, np.uint8(2), w, w_scale, w_zero, 1.0, np.uint8(128))

@@ -1,7 +1,7 @@
 """Operators that move elements, and those that make tensors from sizes."""
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from tests.random_graphs.layers.table import ANY, generates
 from tests.random_graphs.maker import need
@@ -48,7 +48,7 @@ def reshape(g, op, x):
             )
         case 2:
             return g.op(op, x, g.one_of([-1, 2], [3, -1], [-1, x.fixed(-1)], [2, -1, 2]))
-    return g.op(op, x, [0] * g.random.randint(0, x.rank) + [-1])
+    return g.op(op, x, g.setting([0] * g.random.randint(0, x.rank) + [-1]))
 
 
 @generates("Flatten", takes=ANY)
@@ -58,7 +58,7 @@ def flatten(g, op, x):
 
 @generates("Unsqueeze", takes=ANY)
 def unsqueeze(g, op, x):
-    return g.op(op, x, [g.random.randint(-x.rank - 1, x.rank)])
+    return g.op(op, x, g.setting([g.random.randint(-x.rank - 1, x.rank)]))
 
 
 @generates("Squeeze", takes=ANY)
@@ -86,7 +86,7 @@ def expand(g, op, x):
 @generates("Tile", takes=ANY)
 def tile(g, op, x):
     need(x.rank)
-    return g.op(op, x, [g.one_of(1, 1, 2, 3) for _ in x.shape])
+    return g.op(op, x, g.setting([g.one_of(1, 1, 2, 3) for _ in x.shape]))
 
 
 @generates("Concat", takes=ANY, weight=5)
@@ -156,3 +156,14 @@ def reverse_sequence(g, op, x):
     need(x.rank > 1 and min(x.least))
     time = g.one_of(0, 1)
     return g.op(op, x, g.integers([x.sizes[1 - time]], 1, x.least[time]), time_axis=time, batch_axis=1 - time)
+
+
+@generates("CenterCropPad", takes=ANY, weight=0.5)
+def center_crop_pad(g, op, x):
+    need(min(x.least, default=0))
+    return g.op(op, x, g.setting([g.random.randint(1, 8)]), axes=[g.axis(x)])
+
+
+@generates("BitCast", takes=ANY, weight=0.5)
+def bit_cast(g, op, x):
+    return g.op(op, g.integers(x.sizes, -128, 127, "int8"), to=TensorProto.UINT8)

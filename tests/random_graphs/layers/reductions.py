@@ -7,7 +7,7 @@ from tests.random_graphs.maker import need
 
 def reduced(g, op, x, axes, keep):
     if g.opset >= 18 or op == "ReduceSum":
-        return g.op(op, x, axes, keepdims=keep)
+        return g.op(op, x, g.setting(axes), keepdims=keep)
     return g.op(op, x, axes=axes, keepdims=keep)
 
 
@@ -34,7 +34,9 @@ def arg_extreme(g, op, x):
 
 
 @generates("CumSum", takes=NUMBER, weight=1.5)
+@generates("CumProd", weight=0.5)
 def cumulative_sum(g, op, x):
+    need(op == "CumSum" or (x.rank and max(map(max, x.sizes)) < 9))
     return g.op(op, x, g.axis(x), exclusive=g.one_of(0, 1), reverse=g.one_of(0, 1))
 
 
