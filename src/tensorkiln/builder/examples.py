@@ -22,6 +22,7 @@ from tensorkiln.runtime.inputs import example_feeds, example_shapes
 # recognisers, detectors and speech models.
 _OTHER_SIZES = (224, 48, 32, 64, 640, 1)
 _AUDIO_SIZES = (512, 3000, 16000)
+_MOST_GUESSED = 1 << 26  # elements of an input. The side of an image would give a volume far more
 _MOST_VALUES = 1 << 27  # of the tensors that are looked at
 _CLIPPED = 0.05  # of a tensor's energy
 _CLIPPED_BY_ENTROPY = 0.3  # that method clips much even of its own data
@@ -43,6 +44,8 @@ def examples(engine: Engine) -> Iterator[dict[str, Array]]:
             for spec in engine.inputs
             if size and spec.shape
         }
+        if any(math.prod(shape) > _MOST_GUESSED for shape in shapes.values()):
+            continue
         feeds = example_feeds(engine.inputs, usual | shapes)
         yield {key: _likely(engine, key, array) for key, array in feeds.items()}
 
