@@ -151,7 +151,9 @@ def non_max_suppression(g, op, x):
 
 @generates("Unique", takes=NUMBER, weight=0.5)
 def unique(g, op, x):
-    need(x.rank and min(x.least))
+    need(
+        x.rank and min(x.least) and max(array.size for array in x.runs) <= 200
+    )  # sorting is slow to interpret
     return g.op(op, x if x.exact else g.eighths(x.sizes), outputs=g.one_of(1, 4), sorted=g.one_of(0, 1))
 
 
