@@ -9,6 +9,7 @@ import pytest
 from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.kernels.gemm import dispatch, sm90_tma
 from tensorkiln.backends.cuda.kernels.gemm.sm90_tma import Tactic
+from tensorkiln.backends.cuda.kernels.gemm.sm90_tma_split import Tactic as Streamed
 from tensorkiln.backends.cuda.pipeline import steps_of
 from tensorkiln.backends.cuda.targets import find_target
 from tensorkiln.engine.cuda_plan import Persistence
@@ -66,6 +67,27 @@ def test_layers_of_any_number_of_rows_are_exact(where, precision, tactic):
         for batch in (1, 6):
             x = np.random.default_rng(batch).integers(-1, 2, (batch, 67, 208)).astype(np.float32)
             np.testing.assert_array_equal(call(x)[0], on_onnx_runtime(model, x)[0])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("precision", "tactic"),
+    [("fp16", Streamed(1, 1, 96, 128, False, 2, 7, 3)), ("int8", Streamed(2, 1, 64, 128, False, 4, 2, 2))],
+    ids=str,
+)
+def test_a_long_k_is_split_and_streamed(where, precision, tactic):
+    random = np.random.default_rng(0)
+    weights, x = (
+        random.integers(-1, 2, (880, 128), np.int8),
+        random.integers(-1, 2, (150, 880)).astype(np.float32),
+    )
+
+    def function(b, x):
+        x = requantized(b, x, 0.5, 3) if precision == "int8" else x
+        return b("MatMul", x, b("DequantizeLinear", weights, np.float32(0.25)))
+
+    with taking(tactic), running(model_of(function, x), precision) as call:
+        np.testing.assert_array_equal(call(x)[0], x @ weights / 4)
 
 
 @pytest.mark.parametrize(("window", "stride", "offered"), [(1, 1, True), (1, 2, False), (3, 1, False)])

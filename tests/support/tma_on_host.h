@@ -22,7 +22,7 @@ template <class S> void finish(const S& step, int batch, int m, int run, const t
   step.finish(batch, m, run, sums, columns, fetched);
 }
 
-template <class S> requires requires { S::PING_PONG; } void run(const S& step) {
+template <class S> requires requires { S::MAIN_CHUNKS; } void run(const S& step) {
   typedef typename S::Operand T;
   for (int m = 0; m < step.row_tiles() * S::M; ++m)
     for (int run = 0; run < S::COLUMN_TILES * S::N / S::V; ++run) {

@@ -17,6 +17,7 @@ from tensorkiln.backends.cuda.kernels.gemm import (
     sm90_persistent,
     sm90_split_k,
     sm90_tma,
+    sm90_tma_split,
     triton_gemm,
 )
 from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
@@ -26,12 +27,18 @@ from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
 Tactic: TypeAlias = (
-    triton_gemm.Tactic | sm90_split_k.Tactic | sm90_persistent.Tactic | sm90_tma.Tactic | mma_sync.Tactic
+    triton_gemm.Tactic
+    | sm90_split_k.Tactic
+    | sm90_persistent.Tactic
+    | sm90_tma.Tactic
+    | sm90_tma_split.Tactic
+    | mma_sync.Tactic
 )
 _DEEP_BYTES = 512  # of K. From here on the TMA kernel wins, and few other tactics are worth compiling
 _NATIVE = {"hopper": sm90_persistent, "ampere": mma_sync, "turing": mma_sync}
 _WRITERS = {
-    module.Tactic: module for module in (triton_gemm, sm90_split_k, sm90_persistent, sm90_tma, mma_sync)
+    module.Tactic: module
+    for module in (triton_gemm, sm90_split_k, sm90_persistent, sm90_tma, sm90_tma_split, mma_sync)
 }
 
 

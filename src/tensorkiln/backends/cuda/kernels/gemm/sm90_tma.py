@@ -24,7 +24,7 @@ from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.cuda_plan import Persistence
 
-_WIDTH = 128  # bytes of K in a stage
+WIDTH = 128  # bytes of K in a stage
 _RESERVED = 1280  # to align the ring buffer, and for its barriers
 _MOST_SLOTS = 8
 # Consumer warpgroups, each one's slabs of 64 rows, its columns, and whether two take turns.
@@ -45,7 +45,7 @@ class Tactic:
     ping_pong: bool
     row_blocks: int = 1
     column_blocks: int = 1
-    width: int = _WIDTH
+    width: int = WIDTH
     halo: bool = False
 
     @property
@@ -63,7 +63,7 @@ class Tactic:
 
 
 @memoized_by_step
-def _matrices(step: Gemm) -> list[Matrix]:
+def matrices_of(step: Gemm) -> list[Matrix]:
     """The left operand, and the right one of each product."""
     if extent_of(step.batch) != 1 or len({(each.left, each.depth) for each in step.products}) > 1:
         raise InexpressibleError("there is more than one left operand")
@@ -84,9 +84,9 @@ def _epilogue(step: Gemm) -> Epilogue:
 
 
 def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    _matrices(step)
+    matrices_of(step)
     problem, epilogue, costs = Problem(step, dims), _epilogue(step), {}
-    if problem.depths[False][0] < _WIDTH:
+    if problem.depths[False][0] < WIDTH:
         return []
     for (groups, slabs, n, ping_pong), cluster in itertools.product(_SHAPES, ((1, 1), (2, 1), (1, 2))):
         tactic = Tactic(groups, slabs, n // problem.products, ping_pong, *cluster)
@@ -109,7 +109,7 @@ def _cycles(tactic: Tactic, step: Gemm, problem: Problem, target: Target) -> flo
     """Fitted to the layers of transformers and of ResNet-50 on an H200."""
     chunks, columns = problem.chunks(tactic) / problem.products, tactic.n * problem.products
     loaded = tactic.rows / tactic.column_blocks + columns / tactic.row_blocks
-    loop = chunks * max(tactic.rows * columns / 32 + 150, loaded * _WIDTH / 49)
+    loop = chunks * max(tactic.rows * columns / 32 + 150, loaded * WIDTH / 49)
     fetched = 4 * _epilogue(step).words(by_row=True) / _epilogue(step).width
     moved = fetched + sum(stored.dtype.itemsize for stored in step.writes())
     epilogue = tactic.rows * tactic.n * (0.005 * problem.epilogue_instructions + 0.046 * moved)
@@ -120,14 +120,25 @@ def _cycles(tactic: Tactic, step: Gemm, problem: Problem, target: Target) -> flo
     return start + waves * (loop + epilogue) * (1.06 if tactic.groups == 3 else 1)
 
 
+def map_functions(step: Gemm, tiled: Tiled, rows: int, columns: int) -> list[str]:
+    """The members that give the tensor maps, for copies of so many rows of each operand."""
+    (left, *rights), arguments = matrices_of(step), tiled.arguments
+    left_map = arguments.pointer(left.tiles(rows, WIDTH))
+    maps = [arguments.pointer(right.permuted_tiles(columns, WIDTH, tiled.epilogue.width)) for right in rights]
+    return [
+        function("auto left_map()", [f"return {left_map};"]),
+        function("auto right_map(int product)", [f"return product ? {maps[-1]} : {maps[0]};"]),
+        *arguments.getters(left_start=left.start),
+    ]
+
+
 def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
-    (left, *rights), tiled = _matrices(step), Tiled(step, tactic, 64, tactic.row_blocks)
+    tiled = Tiled(step, tactic, 64, tactic.row_blocks)
+    box = tactic.rows // tactic.column_blocks, tactic.n // tactic.row_blocks
+    members = [*tiled.members, *map_functions(step, tiled, *box), instruction(step.main.left.dtype, tactic.n)]
     epilogue, arguments, dtype = tiled.epilogue, tiled.arguments, step.main.left.dtype
-    left_map = arguments.pointer(left.tiles(tactic.rows // tactic.column_blocks, _WIDTH))
-    box = tactic.n // tactic.row_blocks, _WIDTH, epilogue.width
-    right_maps = [arguments.pointer(right.permuted_tiles(*box)) for right in rights]
     kept = 2 * tactic.n // epilogue.width * (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16)
-    slot_bytes = (tactic.rows + len(rights) * tactic.n) * _WIDTH
+    slot_bytes = (tactic.rows + len(step.products) * tactic.n) * WIDTH
     slots = min((target.shared_bytes - _RESERVED - kept) // slot_bytes, _MOST_SLOTS)
     copying, multiplying = registers(tactic.groups)
     constants = tiled.constants | {
@@ -143,13 +154,6 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
         "COPY_REGISTERS": copying,
         "PRODUCT_REGISTERS": multiplying,
     }
-    members = [
-        *tiled.members,
-        function("auto left_map()", [f"return {left_map};"]),
-        function("auto right_map(int product)", [f"return product ? {right_maps[-1]} : {right_maps[0]};"]),
-        *arguments.getters(left_start=left.start),
-        instruction(dtype, tactic.n),
-    ]
     cluster, shared = tactic.row_blocks * tactic.column_blocks, _RESERVED + kept + slots * slot_bytes
     unit = Unit("sm90_tma", dtype, constants, members, 4 * (tactic.groups + 1), 1, shared, cluster)
     candidate = unit.candidate(arguments, tiled.tiles, str(tactic), target)

@@ -8,11 +8,6 @@ struct alignas(64) TensorMap {
 
 INLINE void prefetch(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory"); }
 
-// Arrives, and makes the barrier wait for so many bytes of copies too.
-INLINE void expect(uint32 barrier, uint32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
-}
-
 #define COPY_TILE(rank) "cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"
 
 // With several BLOCKS, the tile goes to the same place in each block of the cluster, and counts at each one's barrier.
@@ -35,6 +30,11 @@ template <int BLOCKS> INLINE void copy_permuted_tile(uint32 to, const TensorMap*
     asm volatile(COPY_TILE("5d") ".multicast::cluster [%0], [%1, {%3, %4, %4, %4, %5}], [%2], %6;"
                  :: "r"(to), "l"(map), "r"(barrier), "r"(byte), "r"(0), "r"(group), "h"(uint16((1 << BLOCKS) - 1))
                  : "memory");
+}
+
+INLINE void prefetch_permuted_tile(const TensorMap* map, int byte, int group) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %2, %2, %3}];"
+               :: "l"(map), "r"(byte), "r"(0), "r"(group) : "memory");
 }
 
 // Makes the barriers that this block has started visible to the copies, and to the other blocks.
