@@ -135,3 +135,18 @@ def test_each_length_has_the_tactics_of_a_build_for_that_length(interpreter):
     for length in (32, 128, 512):
         fixed = plan_for(model_of(self_attention(), (X, [64, length, 32])), "fp16")
         assert tactics(plan, l=length)[1:] == tactics(fixed)[1:]
+
+
+def test_a_length_with_no_range_stays_simple_past_a_table_of_positions(gpu):
+    def function(b, x):
+        return self_attention()(
+            b, b("Add", x, b("Slice", noise(1, 300, 32), [0], b("Shape", x, start=1, end=2), [1]))
+        )
+
+    model = model_of(function, (X, ["n", "l", 32]))
+    with running(model, "fp16") as call:
+        assert len(tasks(call.plan)) == 3
+        with pytest.raises(tk.InputError, match="do not fit"):
+            call(noise(1, 301, 32))
+        for x in (X, X[:, :1]):
+            assert_same(call(x), run(model_of(function, x), x, precision="fp16"), 1e-2)

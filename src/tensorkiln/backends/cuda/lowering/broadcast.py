@@ -26,6 +26,11 @@ def common_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
     shape = []
     for axis in range(-max(map(len, shapes)), 0):
         sizes = list(dict.fromkeys(s[axis] for s in shapes if len(s) >= -axis and s[axis] != 1))
+        message = f"The inputs of {node.label} must have the same size on axis {axis}, or a size of 1."
+        for size in list(sizes):
+            if (whole := _before_the_cut(size)) in sizes:
+                node.builder.require_equal(size, whole, message)
+                sizes.remove(size)
         likely = max(sizes, key=lambda size: (_is_never_one(size), size.usual), default=expr(1))
         firm = sorted(
             (size for size in sizes if not _may_stretch(size, likely)), key=lambda size: size.number is None
@@ -33,13 +38,21 @@ def common_shape(node: Node, shapes: Sequence[Shape]) -> Shape:
         extent = firm[0] if firm else sizes[0] if sizes else expr(1)
         for size in [] if firm else sizes[1:]:
             extent = maximum(extent, size) * minimum(extent * size, 1)
-        message = f"The inputs of {node.label} must have the same size on axis {axis}, or a size of 1."
         for size in sizes:
             node.builder.require_equal(
                 (size - extent) * (size - 1 if _may_stretch(size, extent) else 1), expr(0), message
             )
         shape.append(extent)
     return tuple(shape)
+
+
+def _before_the_cut(size: Expr) -> Expr:
+    """n, for min(n, 512): the first n rows of a table, such as a transformer's positions. Else 1."""
+    if isinstance(atom := size.atom, Call) and atom.op == "min":
+        for whole, table in ((atom.left, atom.right), (atom.right, atom.left)):
+            if (table.number or 0) > 1:
+                return whole
+    return expr(1)
 
 
 def _is_never_one(size: Expr) -> bool:
