@@ -130,3 +130,14 @@ def test_gates_and_rotary_embeddings_are_in_the_epilogue(where, layer):
         np.testing.assert_allclose(call(x)[0], on_onnx_runtime(model, x)[0], atol=2e-2)
         ends = [task.macs != 0 for task in tasks(call.plan)]
     assert ends[-2:] == [True, True] and sum(ends) == 2
+
+
+def test_a_swap_of_the_batch_and_the_sequence_leaves_a_matrix(where):
+    def function(b, x):
+        return b("MatMul", b("Transpose", b("Cast", x, to=1), perm=[1, 0, 2]), noise(64, 64) / 8)
+
+    x = noise(3, 50, 64, dtype="float16")
+    model = model_of(function, (x, ["n", 50, 64]))
+    with taking(Tactic(2, 2, 64, ping_pong=True)), running(model, "fp16") as call:
+        np.testing.assert_allclose(call(x)[0], on_onnx_runtime(model, x)[0], atol=1e-2)
+        assert len(tasks(call.plan)) == 1

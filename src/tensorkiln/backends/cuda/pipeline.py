@@ -32,6 +32,7 @@ from tensorkiln.backends.cuda.passes.projection_fusion import fuse_projections
 from tensorkiln.backends.cuda.passes.quantized_input import find_quantized_reader
 from tensorkiln.backends.cuda.passes.reduction_splitting import split_reductions
 from tensorkiln.backends.cuda.passes.row_fusion import fuse_rows
+from tensorkiln.backends.cuda.passes.row_ordering import order_rows
 from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_sibling_reductions, fuse_siblings
 from tensorkiln.backends.cuda.targets import Target, find_target, require_formats
 from tensorkiln.backends.dump import Dump
@@ -60,6 +61,7 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     fuse_projections,  # after folding, which leaves each layer a scale and a bias
     fuse_depthwise,
     split_reductions,
+    order_rows,
     alternate_directions,
 )
 _PRECISIONS = {DType.UINT8: DType.INT8} | {dtype: dtype for dtype in PRECISIONS.values()}
