@@ -17,7 +17,9 @@ Tactic: TypeAlias = sm90_flash.Tactic | triton_flash.Tactic
 
 def tactics(step: Attention, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     own = native_tactics(sm90_flash, step, target, dims) if target.native == "hopper" else []
-    return interleaved(own[::3], own[1::3], own[2::3], triton_flash.tactics(step, target, dims))
+    others = triton_flash.tactics(step, target, dims)
+    # Triton's kernel is far slower on Hopper, unless reading a bias takes much of the time.
+    return interleaved(own, others) if own and sm90_flash.reads_bias(step) else [*own, *others]
 
 
 def write(step: Attention, tactic: Tactic, target: Target) -> Candidate:

@@ -83,6 +83,12 @@ def _operands(step: Attention) -> _Operands:
     return _Operands(query, key, value, terms)
 
 
+def reads_bias(step: Attention) -> bool:
+    """Whether each score needs a load of its own."""
+    without_terms = rewrite(step.score, {}, dict.fromkeys(_operands(step).terms, QK).get)
+    return any(varies_with(load, step.key) for load in loads(without_terms))
+
+
 def tactics(step: Attention, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     operands, costs = _operands(step), {}
     batch, rows, keys = extents(dims, step.batch, step.rows, [step.key])
@@ -112,6 +118,7 @@ def _cycles(tactic: Tactic, operands: _Operands, tiles: int, keys: int, target: 
     each_key = 4.1 + (operands.key_bytes + operands.value_bytes) / 186
     busy = math.ceil(keys / tactic.keys) * (tactic.keys * each_key + 100) + 570
     busy *= 1.1 if tactic.blocks == 1 and operands.key_bytes <= 64 else 1  # too little MMA for taking turns
+    busy *= 0.93 if tactic.groups == 3 and operands.key_bytes <= 128 else 1  # a third hides more softmax
     each = math.ceil(tiles / target.processors)
     return 3000 + busy * (each * tactic.groups + 0.43 * math.ceil(each / tactic.blocks))
 
@@ -136,7 +143,6 @@ def write(step: Attention, tactic: Tactic, target: Target) -> Candidate:
     row_tiles = ceil_div(rows, 64 * tactic.groups)
     tiles, scale = extent_of(step.batch) * row_tiles, _scale(masks.inner)
     copying, multiplying = registers(tactic.groups, tactic.blocks)
-    without_terms = rewrite(step.score, {}, dict.fromkeys(operands.terms, QK).get)
     constants = {
         "GROUPS": tactic.groups,
         "N": tactic.keys,
@@ -155,7 +161,7 @@ def write(step: Attention, tactic: Tactic, target: Target) -> Candidate:
         "BANDED": bool(masks.firsts or masks.lasts),
         "ROTATES": bool(masks.firsts or masks.lasts),
         "PADDED": masks.padding.number is None,
-        "READS_BIAS": any(varies_with(load, step.key) for load in loads(without_terms)),
+        "READS_BIAS": reads_bias(step),
         "SCALED": scale is not None,
         "EMPTY_IS_ZERO": step.empty_is_zero,
         "COPY_REGISTERS": copying,

@@ -34,7 +34,7 @@ Tactic: TypeAlias = (
     | sm90_tma_split.Tactic
     | mma_sync.Tactic
 )
-_DEEP_BYTES = 512  # of K. From here on the TMA kernel wins, and few other tactics are worth compiling
+_DEEP_BYTES = 384  # of K. From here on the TMA kernels win, and few other tactics are worth compiling
 _NATIVE = {"hopper": sm90_persistent, "ampere": mma_sync, "turing": mma_sync}
 _WRITERS = {
     module.Tactic: module
@@ -52,12 +52,20 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
         return interleaved(own[::3], own[1::3], own[2::3], others)
     tma = _native(sm90_tma, step, target, dims) if own else []
     split_k = sm90_split_k.tactics(step, target, dims) if own else []
+    if tma and extent_of(step.loop()).usual * step.main.left.dtype.itemsize >= _DEEP_BYTES:
+        streamed = _native(sm90_tma_split, step, target, dims)
+        # Whole operands load soonest, but only while they leave room for the kernel before to run.
+        is_light = bool(split_k) and 2 * split_k[0].shared_bytes(None) <= target.shared_bytes
+        in_one_wave = (
+            (split_k[:5], streamed[:5]) if is_light else (streamed[:5], split_k[: 5 if streamed else 0])
+        )
+        if any(in_one_wave):
+            return [*interleaved(*in_one_wave, tma[:2]), *own[:1], *others[:1]]
+        return [*tma[:5], *own[:1], *split_k[:1], *tma[5:8], *others[:1]]
     # On a small layer, the persistent kernel's one producer warpgroup starts too slowly, unless with a halo.
     small = step.size.evaluate(dims) < 4096 * target.processors
     if small and not split_k and not (own and isinstance(own[0], sm90_persistent.Tactic) and own[0].halo):
         return interleaved(others, own)
-    if tma and not small and extent_of(step.loop()).usual * step.main.left.dtype.itemsize >= _DEEP_BYTES:
-        return [*tma[:5], *own[:1], *split_k[:1], *tma[5:8], *others[:1]]
     kinds: list[Sequence[Tactic]] = [split_k[::3], own[::2], split_k[1::3], own[1::2], split_k[2::3], others]
     return interleaved(*kinds) if small else interleaved(kinds[1], tma, kinds[0], *kinds[2:])
 

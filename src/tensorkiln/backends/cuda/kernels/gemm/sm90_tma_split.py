@@ -34,7 +34,7 @@ class Tactic(sm90_split_k.Tactic):
 
 
 def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    """Only tactics that run in a single wave are offered."""
+    """Only tactics that give each block an SM are offered."""
     matrices_of(step)
     problem, costs = Problem(step, dims), {}
     products, depth = problem.products, math.ceil(problem.depths[False][0] / WIDTH)
@@ -45,26 +45,23 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
         bare = Tactic(groups, 1, n, WIDTH, False, split, depth // split, 0)
         room = (target.shared_bytes + 1024) // share - 1024 - bare.bytes_for(products)
         slots = min(room // ((bare.m + products * n) * WIDTH), bare.chunks, _MOST_SLOTS)
-        each = math.ceil(problem.tiles(bare) * split / target.processors)
-        if slots >= min(3, bare.chunks) and each <= share and products * n <= 128:
+        blocks = problem.tiles(bare) * split
+        most = target.processors * (
+            0.85 if split >= 4 else 1
+        )  # large clusters leave some SMs of a group idle
+        if slots >= min(3, bare.chunks) and blocks <= most and products * n <= 128:
             tactic = dataclasses.replace(bare, slots=slots)
-            costs[tactic] = _cycles(tactic, problem, each, target)
+            costs[tactic] = _cycles(tactic, problem, blocks, target)
     return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.split), 0.05)
 
 
-def _cycles(tactic: Tactic, problem: Problem, each: int, target: Target) -> float:
-    """An SM runs `each` blocks. With shared memory to spare, the first weights load early."""
-    columns, taken = (
-        problem.products * tactic.n,
-        each * tactic.bytes_for(problem.products) / target.shared_bytes,
-    )
-    late = tactic.chunks - tactic.slots * (1 if taken <= 0.5 else 0.5)
-    copies = each * (tactic.chunks * tactic.m + late * columns) * WIDTH / 55
-    mma = each * problem.products * tactic.mma_cycles(tactic.chunks * WIDTH)
-    refills = 500 * (tactic.chunks / tactic.slots - 1)
-    exchange = 250 + 100 * tactic.split + each * tactic.inbox_bytes / 28 if tactic.split > 1 else 0
-    epilogue = tactic.n / 4 * (problem.epilogue_instructions + 3) * (1 + each * tactic.groups / tactic.split)
-    return 2000 + max(copies, mma) + 0.3 * min(copies, mma) + refills + exchange + epilogue
+def _cycles(tactic: Tactic, problem: Problem, blocks: int, target: Target) -> float:
+    """Fitted on an H200, within transformers. A large block keeps its neighbours from starting early."""
+    copies = 50 * tactic.chunks * tactic.groups + 390 * (tactic.chunks / tactic.slots - 1)
+    exchange = 125 * (tactic.split - 1) + tactic.inbox_bytes / 36
+    is_large = 2 * tactic.bytes_for(problem.products) > target.shared_bytes
+    crowding = is_large * (270 + 5 * blocks) + 7 * max(blocks - 0.75 * target.processors, 0)
+    return 3000 + copies + exchange + crowding + 1.6 * tactic.n * (problem.epilogue_instructions + 1)
 
 
 def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
