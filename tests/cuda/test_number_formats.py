@@ -5,6 +5,7 @@ import onnx_ir as ir
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.backends.cuda.kernels.attention import dispatch, triton_flash
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.precision import simulate
 from tests.support.convolutions import CASES, float_layer, fp8_layer
@@ -101,8 +102,12 @@ def test_bf16_attention_is_one_kernel_and_agrees_with_the_simulation(gpu):
         assert fused.precision == "bf16"
 
 
+@pytest.mark.parametrize("kernel", ["first", pytest.param("triton", marks=pytest.mark.heavy)])
 @pytest.mark.parametrize("head", [16, 64, pytest.param(80, marks=pytest.mark.heavy)])
-def test_attention_multiplies_queries_and_keys_in_fp8(gpu, head):
+def test_attention_multiplies_queries_and_keys_in_fp8(gpu, head, kernel, monkeypatch):
+    if kernel == "triton":
+        monkeypatch.setattr(dispatch, "tactics", triton_flash.tactics)
+
     def attention(b, q, k, v):
         scores = b("MatMul", in_fp8(b, q, 0.02), in_fp8(b, b("Transpose", k, perm=[0, 1, 3, 2]), 0.03))
         return b("MatMul", b("Softmax", b("Mul", scores, head**-0.5)), v)
