@@ -13,6 +13,7 @@ from PIL import Image
 import tensorkiln as tk
 from tensorkiln.compat.tensorrt import enums
 from tensorkiln.engine.file import write_engine
+from tests.quantize.test_number_formats import fp8_linear
 from tests.support import caffe
 from tests.support.native import ROOT, run, without_preload
 from tests.support.samples import batch_of, classifier, decibels, model_from, toy_gpu_engine
@@ -109,6 +110,7 @@ def test_profiles_layers_output_allocators_and_mistakes(calls, tmp_path):
     onnx.save(classifier(), tmp_path / "classifier.onnx")
     onnx.save(model_from("(float[4] x) => (int64[1, n] y) { y = NonZero(x) }"), tmp_path / "nonzero.onnx")
     (tmp_path / "mean.binaryproto").write_bytes(caffe.blob(np.arange(24).reshape(1, 2, 3, 4), old=True))
+    onnx.save(fp8_linear("trt.TRT_FP8")[0], tmp_path / "fp8.onnx")
     (x := batch_of(6)).tofile(tmp_path / "x")
 
     run(calls, cwd=tmp_path, env=without_preload() | {"CUDA_VISIBLE_DEVICES": ""})
@@ -116,6 +118,9 @@ def test_profiles_layers_output_allocators_and_mistakes(calls, tmp_path):
     with tk.load(tmp_path / "profiles.engine", "cpu") as engine:
         assert engine.precision == "fp16"
         assert (tmp_path / "profiles.y").read_bytes() == engine.run(x)["y"].tobytes()
+    for precision in ("bf16", "fp8"):
+        with tk.load(tmp_path / f"{precision}.engine", "cpu") as engine:
+            assert engine.precision == precision
     assert np.fromfile(tmp_path / "nonzero.y", np.int64).tolist() == [1, 3]
     conv = np.einsum("nchw,oc->nohw", x[:, :, ::2, ::2], [[1, 2, 3], [-1, -2, -3]]) + np.reshape(
         [0.5, 0], (2, 1, 1)

@@ -94,6 +94,16 @@ void profiles(Build& build) {
     y.save("profiles.y");
 }
 
+void formats(Build& build) {
+    build.begin("classifier.onnx");
+    CHECK(build.addProfile(1, 2, 4) == 0);
+    build.config->setFlag(BuilderFlag::kBF16);
+    build.finish("bf16.engine");
+    build.begin("fp8.onnx");
+    build.config->setFlag(BuilderFlag::kFP8);
+    build.finish("fp8.engine");
+}
+
 void layers(Build& build) {
     build.begin();
     INetworkDefinition& network = *build.network;
@@ -206,5 +216,5 @@ void mistakes(Build& build) {
 int main() {
     if (!std::unique_ptr<IBuilder>(createInferBuilder(logger))) return 3;
     Build build;
-    for (auto scene : {profiles, layers, sizesFromData, mistakes}) scene(build);
+    for (auto scene : {profiles, formats, layers, sizesFromData, mistakes}) scene(build);
 }
