@@ -141,8 +141,8 @@ void check_task(const Task& task, size_t index, size_t kernels, size_t buffers, 
         check_size(launch.blocks, dims);
         check_size(launch.when, dims);
         for (const LaunchArgument& arg : launch.args) {
-            require(!arg.has_buffer() || is_index(arg.buffer, buffers),
-                    "task {} points to buffer {} of {}", {index, arg.buffer, buffers});
+            require(!arg.has_buffer() || is_index(arg.buffer, buffers), "task {} points to buffer {} of {}",
+                    {index, arg.buffer, buffers});
             check_size(arg.value, dims);
             if (arg.kind == LaunchArgument::kTensorMap) check_tensor_map(arg, dims);
         }
