@@ -73,6 +73,10 @@ class Step:
     def loads(self) -> list[Scalar]:
         return loads(*self.roots())
 
+    def places_by(self, stored: Stored) -> bool:
+        """Whether that tensor's values say where it stores."""
+        return any(each.stored is stored for store in self.stores for each in loads(*store.places))
+
     def reads(self) -> list[Stored]:
         """What it loads, and the tensors that hold its sizes where those depend on the data."""
         values = walk(*self.roots())

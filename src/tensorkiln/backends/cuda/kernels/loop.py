@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from tensorkiln.backends.cuda.codegen.kernel import Candidate
+from tensorkiln.backends.cuda.codegen.kernel import Candidate, Tiles
 from tensorkiln.backends.cuda.codegen.triton.source import Code, Source, as_function
 from tensorkiln.backends.cuda.ir.counts import capacity
 from tensorkiln.backends.cuda.ir.index import Expr, expr, minimum, total
@@ -68,7 +68,8 @@ def _write(step: Loop, body: Mapping[Step, Candidate], target: Target, warps: in
     end = source.assign("{}.to(tl.int64) * {}", each, number(step.trips))
     with source.open_loop(f"while ticket < {end}", "iteration", expr(2**31 - 1)) as iteration:
 
-        def argument(given: Stored | Expr) -> str:
+        def argument(given: Stored | Tiles | Expr) -> str:
+            assert not isinstance(given, Tiles)  # a body's kernels are Triton's
             if isinstance(given, Stored):
                 return source.pointer(step.outside(given)).text
             return number(given.replace(lambda leaf: iteration if leaf == step.iteration else None)).text

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.backends.cuda.ir.folding import folded
-from tensorkiln.backends.cuda.ir.index import Var, expr
+from tensorkiln.backends.cuda.ir.index import Var, expr, product
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, literal, loads, rewrite, unproved, walk, within
 from tensorkiln.backends.cuda.ir.steps import Map
 from tensorkiln.backends.cuda.ir.storage import inside
@@ -43,7 +43,7 @@ def _formula(builder: Builder, link: Scalar) -> Scalar | None:
     if type(step) is not Map or step.row is not None or step.overwrites or len(step.stores) > 1:
         return None
     store, axes = step.stores[0], {expr(axis): axis for axis in step.axes}
-    if store.limits or not axes.keys() >= set(store.index):
+    if store.limits or step.size != product(link.stored.shape) or not axes.keys() >= set(store.index):
         return None
     places = {axes[own]: at for own, at in zip(store.index, link.index, strict=True)}
     return cast(rewrite(store.value, places), link.dtype)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeVar
 
 from tensorkiln.backends.cuda.ir.index import recombine
 from tensorkiln.backends.cuda.ir.scalar import cast, rewrite, unproved, walk
@@ -10,6 +12,8 @@ from tensorkiln.backends.cuda.ir.steps import Gemm, Map, Program, Step, Store, r
 from tensorkiln.backends.cuda.ir.storage import Stored, inside
 from tensorkiln.backends.cuda.passes.index_inversion import invert
 from tensorkiln.backends.cuda.targets import Target
+
+S = TypeVar("S", bound=Step)
 
 MOST_STORES = 4
 MOST_VALUES = 600
@@ -80,6 +84,27 @@ def drop_unused(steps: list[Step]) -> list[Step]:
             read.update(step.reads())
             kept.append(step)
     return kept[::-1]
+
+
+def with_sole_reader(program: Program, kind: type[S]) -> Iterator[tuple[S, Map]]:
+    """Each step of that kind whose one result only a plain elementwise step reads, and that step.
+
+    The first could run as late as the second, since nothing that it reads is changed in place.
+    """
+    readers, writers = readers_and_writers(program.steps)
+    for step in list(program.steps):
+        if type(step) is not kind or len(step.stores) > 1 or step.stores[0].limits:
+            continue
+        stored, earlier = step.stores[0].target, (each for read in step.reads() for each in writers[read])
+        if stored.role != "scratch" or not len(readers[stored]) == len(writers[stored]) == 1:
+            continue
+        (reader,) = readers[stored]
+        if type(reader) is not Map or reader.row or reader.overwrites or reader not in program.steps:
+            continue
+        if not reader.places_by(stored) and not any(
+            isinstance(each, Map) and each.overwrites for each in earlier
+        ):
+            yield step, reader
 
 
 def _is_needed(store: Store, readers: dict[Stored, set[Step]]) -> bool:

@@ -19,8 +19,9 @@ from tensorkiln.backends.cuda.ir.scalar import (
     unproved,
     walk,
 )
-from tensorkiln.backends.cuda.ir.steps import Gemm, Map, Program, Store, readers_and_writers
+from tensorkiln.backends.cuda.ir.steps import Gemm, Map, Program, Store
 from tensorkiln.backends.cuda.ir.storage import Stored, constant, inside
+from tensorkiln.backends.cuda.passes.fusion import with_sole_reader
 from tensorkiln.backends.cuda.passes.index_inversion import invert
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
@@ -32,34 +33,18 @@ _MOST_VALUES = 100
 def fuse_pairs(program: Program, target: Target) -> None:
     if target.native != "hopper":
         return
-    readers, writers = readers_and_writers(program.steps)
-    for step in list(program.steps):
-        stored = step.stores[0].target
-        if (
-            isinstance(step, Gemm)
-            and stored.role == "scratch"
-            and len(readers[stored]) == len(writers[stored]) == 1
-        ):
-            (reader,) = readers[stored]
-            changed = any(
-                isinstance(each, Map) and each.overwrites for s in step.reads() for each in writers[s]
-            )
-            if type(reader) is Map and reader in program.steps and not changed and _join(step, reader):
-                program.steps.remove(step)
-                program.steps[program.steps.index(reader)] = step
+    for step, reader in with_sole_reader(program, Gemm):
+        if _join(step, reader):
+            program.steps.remove(step)
+            program.steps[program.steps.index(reader)] = step
 
 
 def _join(step: Gemm, reader: Map) -> bool:
     store, stored = step.stores[0], step.stores[0].target
     links = [each for each in reader.loads() if each.stored is stored]
-    if len(links) != 2 or len(step.stores) > 1 or store.limits or not step.is_linear_layer:
+    if len(links) != 2 or not step.is_linear_layer:
         return False
-    if (
-        reader.row
-        or reader.overwrites
-        or reader.size * 2 != step.size
-        or step.main.left.dtype == DType.FLOAT32
-    ):
+    if reader.size * 2 != step.size or step.main.left.dtype == DType.FLOAT32:
         return False
     if any(each.needs_zeros for each in reader.writes()) or len(walk(*reader.values)) > _MOST_VALUES:
         return False

@@ -138,7 +138,7 @@ def _affine(value: Scalar, column: Var) -> _Affine | None:
 def _can_be_moved(reader: Step, stored: Stored) -> bool:
     links = [each for each in reader.loads() if each.stored is stored]
     in_bounds = not any(unproved(inside(link.index, stored.shape)) for link in links)
-    return type(reader) in (Attention, Map) and in_bounds
+    return type(reader) in (Attention, Map) and in_bounds and not reader.places_by(stored)
 
 
 def _join(members: Sequence[_Projection], readers: Mapping[Stored, list[Step]]) -> None:

@@ -10,34 +10,22 @@ import dataclasses
 
 from tensorkiln.backends.cuda.ir.index import Var, expr
 from tensorkiln.backends.cuda.ir.scalar import cast, loads, neutral, node, result, rewrite
-from tensorkiln.backends.cuda.ir.steps import Map, Program, Reduce, fits_a_row, readers_and_writers
+from tensorkiln.backends.cuda.ir.steps import Map, Program, Reduce, fits_a_row
+from tensorkiln.backends.cuda.passes.fusion import with_sole_reader
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
 
 def fuse_rows(program: Program, target: Target) -> None:
-    readers, writers = readers_and_writers(program.steps)
-    for step in list(program.steps):
-        stored = step.stores[0].target
-        if (
-            type(step) is Reduce
-            and stored.role == "scratch"
-            and len(readers[stored]) == len(writers[stored]) == 1
-        ):
-            (reader,) = readers[stored]
-            changed = any(
-                isinstance(each, Map) and each.overwrites for s in step.reads() for each in writers[s]
-            )
-            if type(reader) is Map and not changed and _join(step, reader):
-                program.steps.remove(step)
+    for step, reader in with_sole_reader(program, Reduce):
+        if _join(step, reader):
+            program.steps.remove(step)
 
 
 def _join(step: Reduce, reader: Map) -> bool:
-    (store, *others), window = step.stores, [axis for axis in step.window if axis.extent != 1]
+    (store,), window = step.stores, [axis for axis in step.window if axis.extent != 1]
     links = [load for load in reader.loads() if load.stored is store.target]
-    if others or step.side or store.limits or reader.row or reader.overwrites:
-        return False
-    if len(window) != 1 or len(links) != 1:
+    if step.side or len(window) != 1 or len(links) != 1:
         return False
     if step.op not in ("add", "max") or step.body.dtype != DType.FLOAT32 or not fits_a_row(window[0].extent):
         return False
@@ -52,9 +40,11 @@ def _join(step: Reduce, reader: Map) -> bool:
         return False
     body = rewrite(step.body, {**places, window[0]: expr(rows[0])})
     varying = [load for load in loads(body) if load.stored.recipe is None]
-    if links[0] not in loads(*reader.values) or not {*varying} <= {*reader.loads()}:
+    if not {*varying} <= {*reader.loads()}:
         return False  # the step would read more than it does now
     if any(load.stored.offset(load.index).factor_of(rows[0]) != 1 for load in varying):
+        return False
+    if rows[0] != reader.axes[-1] and any(each.needs_zeros for each in reader.writes()):
         return False
     reduced = node("row", body.dtype, body, neutral(step.op, body.dtype), detail=step.op)
     value = cast(rewrite(store.value, places, {result(body.dtype): reduced}.get), links[0].dtype)

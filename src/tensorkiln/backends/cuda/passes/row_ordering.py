@@ -11,7 +11,7 @@ from tensorkiln.backends.cuda.targets import Target
 
 def order_rows(program: Program, target: Target) -> None:
     for step in program.steps:
-        if isinstance(step, Gemm) and step.sliding is None and (left := step.main.left).op == "load":
+        if type(step) is Gemm and step.sliding is None and (left := step.main.left).op == "load":
             offset = left.stored.offset(left.index)
             strides = {axis: offset.factor_of(axis) for axis in step.rows if axis.extent != 1}
             if all(stride.is_size and stride != 0 for stride in strides.values()):
