@@ -113,12 +113,15 @@ template <class S> struct Patch {
 
   // For a window whose weights the registers cannot hold. The patch is one line.
   INLINE void convolve_in_loop(Sums& sums) const {
+    Line line;
+    load_line(line, 0);
     _Pragma("unroll 1") for (int tap = 0; tap < S::TAPS_Y; ++tap) {
-      Line line;
       Taps taps;
       Operands operands;
-      load_line(line, tap), load_taps(taps, tap);
+      load_taps(taps, tap);
+      if (!S::PIPE && tap) load_line(line, tap);
       unpack(operands, line);
+      if (S::PIPE && tap + 1 < S::TAPS_Y) load_line(line, tap + 1);
       multiply(sums, operands, taps);
     }
   }

@@ -17,9 +17,10 @@ from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
 ANY = expr(MOST_ELEMENTS)
+PIPE = 0
 _SIDES = (1, 2, 4, 7, 8)
 _MOST_REGISTERS = 208
-_MOST_HELD_WEIGHTS = 112  # registers
+_MOST_HELD_WEIGHTS = 80  # registers
 _MOST_INSTRUCTIONS = 5000
 _WORDS_AHEAD = 20  # of loads that a thread has in flight
 
@@ -125,6 +126,7 @@ class Patch:
             **dict(zip(("STRIDE_Y", "STRIDE_X"), step.strides, strict=True)),
             **dict(zip(("DILATION_Y", "DILATION_X"), step.dilations, strict=True)),
             "AHEAD": self.ahead,
+            "PIPE": PIPE,
         }
 
     def members(self, arguments: Arguments) -> list[str]:

@@ -13,7 +13,8 @@ template <class S> struct Separable {
   typedef Patch<S> P;
   typedef typename S::Operand Operand;
   static constexpr int AREA = S::TALL * S::WIDE, ROWS = (S::PATCHES * AREA + 15) / 16 * 16, LANES = S::PITCH / 16 - 1;
-  static constexpr int N = 4 * S::V, TILES = ROWS / 16 * S::COLUMN_TILES;
+  static constexpr int N = 4 * S::V, ROW_TILES = ROWS / 16, TILES = ROW_TILES * S::COLUMN_TILES;
+  static constexpr int EACH = (TILES * 32 + S::THREADS - 1) / S::THREADS;  // tiles for a warp, which go down the rows
 
   // What a thread needs to finish one of its warp's tiles.
   struct Outputs {
@@ -24,6 +25,7 @@ template <class S> struct Separable {
 
   const S& step;
   uint32 left, right;
+  int* rows;  // `row_of` for each
 
   INLINE void copy_weights() const {
     for (int i = threadIdx.x; i < S::COLUMN_TILES * N * LANES; i += S::THREADS) {
@@ -48,25 +50,25 @@ template <class S> struct Separable {
     return real ? (patch.image * step.height() + y) * step.width() + x : step.images() * step.height() * step.width();
   }
 
-  INLINE void locate(Outputs& to, int tile) const {
-    UNROLL for (int i = 0; i < 2; ++i) to.rows[i] = row_of(quotient<S::COLUMN_TILES>(tile) * 16 + threadIdx.x % 32 / 4 + 8 * i);
-    to.run = modulus<S::COLUMN_TILES>(tile) * 4 + threadIdx.x % 4;
-    if constexpr (S::CONSTANT_COLUMNS) step.columns(0, to.run, to.columns);
+  INLINE void read_columns(Outputs& to, int tile) const {
+    to.run = quotient<ROW_TILES>(tile) * 4 + threadIdx.x % 4;
+    step.columns(0, to.run, to.columns);
   }
 
+  static INLINE int first_row(int tile) { return modulus<ROW_TILES>(tile) * 16 + threadIdx.x % 32 / 4; }
+
   INLINE void fetch(Outputs& to) const {
-    if constexpr (!S::CONSTANT_COLUMNS) step.columns(0, to.run, to.columns);
     UNROLL for (int i = 0; i < 2; ++i) step.fetch(0, to.rows[i], to.run, to.fetched[i]);
   }
 
   INLINE void multiply_tile(const Outputs& outputs, int tile) const {
     int lane = threadIdx.x % 32;
-    uint32 rows = left + (quotient<S::COLUMN_TILES>(tile) * 16 + lane % 16) * S::PITCH + lane / 16 * 16;
-    uint32 columns = right + (modulus<S::COLUMN_TILES>(tile) * N + lane / 16 * 8 + lane % 8) * S::PITCH + lane / 8 % 2 * 16;
+    uint32 lines = left + (modulus<ROW_TILES>(tile) * 16 + lane % 16) * S::PITCH + lane / 16 * 16;
+    uint32 columns = right + (quotient<ROW_TILES>(tile) * N + lane / 16 * 8 + lane % 8) * S::PITCH + lane / 8 % 2 * 16;
     typename S::Sum sums[N / 8][4] = {};
     UNROLL for (int k = 0; k < LANES * 16; k += 32) {
       uint32 a[4], b[N / 16][4];
-      load_matrices(a, rows + k);
+      load_matrices(a, lines + k);
       UNROLL for (int j = 0; j < N / 16; ++j) load_matrices(b[j], columns + j * 16 * S::PITCH + k);
       UNROLL for (int j = 0; j < N / 8; ++j) multiply<false>(sums[j], a, b[j / 2] + j % 2 * 2, Operand());
     }
@@ -78,7 +80,7 @@ template <class S> struct Separable {
   }
 
   INLINE void compute() const {
-    int own = quotient<S::RUNS>(threadIdx.x), tile = threadIdx.x / 32;
+    int own = quotient<S::RUNS>(threadIdx.x), tile = threadIdx.x / 32 * EACH, end = min(tile + EACH, TILES);
     P patch = P::at(step, blockIdx.x * S::PATCHES + own, modulus<S::RUNS>(threadIdx.x));
     typename P::Taps taps[S::TAPS_Y];
     typename S::Tables tables;
@@ -86,11 +88,15 @@ template <class S> struct Separable {
     copy_weights();
     UNROLL for (int line = 0; line < S::TAPS_Y; ++line) patch.load_taps(taps[line], line);
     step.tables(patch.run, tables);
-    locate(outputs, tile);
+    UNROLL for (int i = 0; i < 2; ++i) outputs.rows[i] = row_of(first_row(tile) + 8 * i);
+    if constexpr (EACH > 1)
+      for (int row = threadIdx.x; row < ROWS; row += S::THREADS) rows[row] = row_of(row);
+    if constexpr (S::CONSTANT_COLUMNS) read_columns(outputs, min(tile, TILES - 1));
     if constexpr (!P::INTEGERS && S::RUNS * P::V * sizeof(Operand) < LANES * 16) clear_spare_channels();
     start_next_kernel();
     wait_for_inputs();
 
+    if constexpr (!S::CONSTANT_COLUMNS) read_columns(outputs, min(tile, TILES - 1));
     fetch(outputs);
     auto keep = [&](int out, const typename P::Sums& sums) {
       UNROLL for (int i = 0; i < S::WIDE; ++i) {
@@ -102,16 +108,19 @@ template <class S> struct Separable {
     if (own < S::PATCHES && patch.image < step.images()) patch.convolve(taps, keep);
     wait_for_copies<0>();
     __syncthreads();
-    _Pragma("unroll 1") while (tile < TILES) {
+    _Pragma("unroll 1") while (tile < end) {
       multiply_tile(outputs, tile);
-      if (TILES <= S::THREADS / 32 || (tile += S::THREADS / 32) >= TILES) break;
-      locate(outputs, tile), fetch(outputs);
+      if (EACH == 1 || ++tile == end) break;
+      if (S::COLUMN_TILES > 1 && modulus<ROW_TILES>(tile) == 0) read_columns(outputs, tile);
+      UNROLL for (int i = 0; i < 2; ++i) outputs.rows[i] = rows[first_row(tile) + 8 * i];
+      fetch(outputs);
     }
   }
 };
 
 template <class S> INLINE void run(const S& step) {
   extern __shared__ __align__(16) char memory[];
+  constexpr int RIGHT = Separable<S>::ROWS * S::PITCH, END = RIGHT + S::COLUMN_TILES * Separable<S>::N * S::PITCH;
   uint32 left = __cvta_generic_to_shared(memory);
-  Separable<S>{step, left, left + Separable<S>::ROWS * S::PITCH}.compute();
+  Separable<S>{step, left, left + RIGHT, (int*)(memory + END)}.compute();
 }

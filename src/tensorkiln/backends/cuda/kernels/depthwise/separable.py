@@ -25,7 +25,7 @@ from tensorkiln.engine.dtypes import DType
 
 _THREADS = (64, 128, 256, 512)
 _OFFERED = 6
-_OTHER_REGISTERS = 24  # for a warp's first tile of outputs, while it computes its patches
+_OTHER_REGISTERS = 32  # for a warp's first tile of outputs, while it computes its patches
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class _Block:
 
     @property
     def shared_bytes(self) -> int:
-        return (self.rows + self.columns) * (self.depth_bytes + 16)
+        return (self.rows + self.columns) * (self.depth_bytes + 16) + 4 * self.rows
 
     def resident(self, target: Target) -> int:
         """How many fit on an SM."""
@@ -81,7 +81,7 @@ class _Block:
             product(self.patch.counts).evaluate(dims) / self.tactic.patches / target.processors
         )
         tiles, n = self.rows // 16 * self.columns // self.tactic.n, self.tactic.n
-        tile = 90 + 3 * n + self.depth_bytes / 32 * (1 + n / 4)
+        tile = 40 + 3 * n + self.depth_bytes / 32 * (1 + n / 4)
         copies = self.columns * self.depth_bytes / (512 * self.warps) * 12
         more = math.ceil(tiles / self.warps) * tile + copies
         return self.patch.cycles(
@@ -95,7 +95,7 @@ def costs(step: Separable, target: Target, dims: Mapping[str, int]) -> dict[Tact
         each for each in patches(step.depthwise, widths_of(step.depthwise), dims) if not each.loops
     ):
         counts = {threads // patch.runs for threads in _THREADS} | {math.ceil(16 / patch.area)}
-        for count, n in itertools.product(sorted(counts - {0}), (16, 32) if columns > 16 else (16,)):
+        for count, n in itertools.product(sorted(counts - {0}), (n for n in (16, 32, 64) if n < 2 * max(columns, 16))):
             block = _Block(step, Tactic(patch.tall, patch.wide, patch.channels, count, n))
             if 32 * block.warps <= _THREADS[-1] and block.resident(target):
                 found[block.tactic] = block.cycles(target, dims)
@@ -126,12 +126,12 @@ def write(step: Separable, tactic: Tactic, target: Target) -> Candidate:
         _right(step, arguments),
         epilogue.text(arguments, block.columns),
     ]
-    unit = Unit("separable", patch.dtype, constants, members, block.warps, 1, block.shared_bytes)
+    unit = Unit("separable", patch.dtype, constants, members, block.warps, max(block.resident(target), 1), block.shared_bytes)
     return unit.candidate(arguments, blocks, str(tactic), target)
 
 
 def _right(step: Separable, arguments: Arguments) -> str:
-    right, body = step.main.right, Body(arguments, {})
+    right = step.main.right
     element = Var("e", expr(lanes(right.dtype)))
     channel = expr(Var("lane", ANY)) * element.extent + expr(element)
     places = {step.columns[0]: expr(Var("n", ANY)), step.main.depth[-1]: channel}
