@@ -12,7 +12,7 @@ LEAST_DECIBELS = {"fp32": 60, "fp16": 35, "bf16": 25, "int8": 15, "fp8": 15}
 LEAST_FOUND = {"fp32": 0.95, "fp16": 0.8, "bf16": 0.6, "int8": 0.3, "fp8": 0.3}
 LEAST_DETECTIONS = 20
 # An engine rounds where its plan does, so it must be as close to FP32, and about that close to the plan.
-FURTHER_DECIBELS, APART_DECIBELS, FEWER_FOUND = 1.5, 3, 0.1
+FURTHER_DECIBELS, APART_DECIBELS, FEWER_FOUND = 1, 1, 0.1
 EXACT_DECIBELS = 80  # beyond this, the order of FP32 sums is all that differs
 
 

@@ -73,12 +73,17 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
     rows, columns, transposes = _sides(step)
     m, n = extents(dims, rows, columns)
     least = 16 if any(stored.shape != stored.room for stored in step.writes()) else 1
+    # Then larger tiles keep more loads in flight, and small ones would end faster than the GPU starts them.
+    is_large = m * n >= 16384 * target.processors
     if step.row is not None:
         width = max(power_of_two(int(highest(step.row.extent))), least)
-        is_large = m * n >= 16384 * target.processors  # then more rows at once keep more loads in flight
-        areas = [4096, 8192, 2048, 1024] if is_large else [1024, 2048, 4096, 512]
+        large = [4096, 8192, 2048, 1024] if width > 256 else [2048, 4096, 1024, 8192]
+        areas = large if is_large else [1024, 2048, 4096, 512]
         if transposes:  # neighbouring rows are contiguous, so a tile needs many
-            areas = [*(min(max(width * tall, areas[0]), _LARGEST_TILE) for tall in (32, 64, 16)), 1024]
+            areas = [
+                *(min(max(width * tall, 1024 + 3072 * is_large), _LARGEST_TILE) for tall in (32, 64, 16)),
+                1024,
+            ]
         shapes = [(max(area // width, 1), width) for area in areas]
         warps = [min(max(width // 512, tall * width // 2048 * transposes, 4), 16) for tall, _ in shapes]
         return list(dict.fromkeys(Tactic(*shape, count) for shape, count in zip(shapes, warps, strict=True)))
@@ -88,7 +93,7 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
         not offset.leaves.isdisjoint(columns) and offset.factor_of(columns[-1]) != 1
         for offset in offsets(step)
     )
-    ideal = 2 * vector if gathers and not heavy and n <= 32 else vector
+    ideal = 2 * vector if not heavy and (is_large or (gathers and n <= 32)) else vector
     for share in (vector, 2 * vector, 4 * vector, max(vector // 2, 1), max(vector // 4, 1), 1):
         area = _THREADS * share
         for width in (2**power for power in range(area.bit_length())):
@@ -101,7 +106,7 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
             cost *= (
                 1
                 + max(0, 1 - blocks / target.processors)
-                + (0.3 if heavy else 0.02) * (max(share, vector) / ideal - 1) ** 2
+                + (0.3 if heavy or is_large else 0.02) * (max(share, vector) / ideal - 1) ** 2
             )
             costs[tactic] = cost
     best = {tactic.m * tactic.n: tactic for tactic in sorted(costs, key=costs.__getitem__, reverse=True)}

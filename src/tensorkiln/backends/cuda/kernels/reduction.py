@@ -50,14 +50,14 @@ def tactics(step: Reduce, target: Target, dims: Mapping[str, int]) -> list[Tacti
     if not across and window <= areas[0] and count * window >= 8 * target.processors * areas[-1]:
         areas.reverse()  # small tiles of short windows end faster than the GPU can start them
     elif window * (beside if across else 1) >= areas[-1]:
-        areas.reverse()  # a block waits for memory once in each pass
+        areas.insert(0, areas.pop(1))  # a block waits for memory once in each pass
     for area in areas:
         if across:
             found.append(Tactic(beside, min(max(area // beside, 2), max(power_of_two(window), 2)), False))
         else:
             width = min(max(power_of_two(window), 2), area)
             found.append(Tactic(min(area // width, power_of_two(count)), width, True))
-    if window > 16 and count < 8 * 128 * vector * target.processors and found[0].window == 1:
+    if window > 32 and count < 8 * 128 * vector * target.processors and found[0].window == 1:
         found.append(found.pop(0))  # so few threads would have too few loads in flight
     return list(dict.fromkeys(found))
 

@@ -40,7 +40,7 @@ def _split(step: Reduce, target: Target) -> list[Reduce]:
     inner = first.axes[-1].extent.usual if across else 1
     count, length = max(first.size.usual, 1), extent_of(first.window).usual
     narrow, wide = min(inner, _NARROW), min(inner, _WIDE)
-    fills = count / narrow >= _ENOUGH_BLOCKS * target.processors
+    fills = count / narrow >= (_ENOUGH_BLOCKS if across else _WANTED_BLOCKS) * target.processors
     if length * narrow <= _SHORTEST or (fills and first is whole):
         return [whole]
     wanted = min(_WANTED_BLOCKS * target.processors * wide / count, length * min(wide, 64) / _SMALLEST_PART)

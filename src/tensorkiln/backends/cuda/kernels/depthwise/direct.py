@@ -16,7 +16,7 @@ from tensorkiln.backends.cuda.ir.index import Var, ceil_div, expr, product
 from tensorkiln.backends.cuda.ir.scalar import loads
 from tensorkiln.backends.cuda.ir.steps import Depthwise
 from tensorkiln.backends.cuda.kernels.depthwise import patch as patching
-from tensorkiln.backends.cuda.kernels.depthwise.patch import ANY, Patch, patches, widths_of
+from tensorkiln.backends.cuda.kernels.depthwise.patch import ANY, Patch, patches, traffic_of, widths_of
 from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.targets import Target
 
@@ -44,13 +44,13 @@ def tactics(step: Depthwise, target: Target, dims: Mapping[str, int]) -> list[Ta
         offered = [each for each in offered if (each.tall, each.wide) == cell] or [
             Patch(step, cell[0], cell[1], widths[0])
         ]
-    costs = {Tactic(each.tall, each.wide, each.channels): cycles(each, target, dims) for each in offered}
+    costs, traffic = {}, traffic_of(step, target, dims)
+    for each in offered:
+        blocks = math.ceil(product(each.counts).evaluate(dims) * each.runs / (_THREADS * target.processors))
+        costs[Tactic(each.tall, each.wide, each.channels)] = each.cycles(
+            blocks, _THREADS // 32, each.warps_at_once, traffic
+        )
     return ranked(costs, lambda tactic: (tactic.channels, tactic.tall * tactic.wide), 0.05)
-
-
-def cycles(patch: Patch, target: Target, dims: Mapping[str, int]) -> float:
-    warps = math.ceil(product(patch.counts).evaluate(dims) * patch.runs / (128 * target.processors))
-    return patch.cycles(warps, patch.warps_at_once)
 
 
 def write(step: Depthwise, tactic: Tactic, target: Target) -> Candidate:

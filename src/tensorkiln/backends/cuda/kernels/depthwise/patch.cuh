@@ -119,9 +119,8 @@ template <class S> struct Patch {
       Taps taps;
       Operands operands;
       load_taps(taps, tap);
-      if (!S::PIPE && tap) load_line(line, tap);
       unpack(operands, line);
-      if (S::PIPE && tap + 1 < S::TAPS_Y) load_line(line, tap + 1);
+      if (tap + 1 < S::TAPS_Y) load_line(line, tap + 1);
       multiply(sums, operands, taps);
     }
   }

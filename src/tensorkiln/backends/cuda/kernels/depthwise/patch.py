@@ -6,18 +6,18 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from tensorkiln.backends.cuda.codegen.cxx.expressions import Arguments, Body, InexpressibleError, function
 from tensorkiln.backends.cuda.codegen.cxx.vectors import piece
 from tensorkiln.backends.cuda.ir.index import Expr, Var, ceil_div, expr, memoized
 from tensorkiln.backends.cuda.ir.scalar import Scalar, walk
-from tensorkiln.backends.cuda.ir.steps import Depthwise
+from tensorkiln.backends.cuda.ir.steps import Depthwise, Step
 from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, lanes, round_up
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
 ANY = expr(MOST_ELEMENTS)
-PIPE = 0
 _SIDES = (1, 2, 4, 7, 8)
 _MOST_REGISTERS = 208
 _MOST_HELD_WEIGHTS = 80  # registers
@@ -38,51 +38,51 @@ class Patch:
     wide: int
     channels: int
 
-    @property
+    @cached_property
     def dtype(self) -> DType:
         return self.step.source.dtype
 
-    @property
+    @cached_property
     def area(self) -> int:
         return self.tall * self.wide
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[int, ...]:
         """The lines that it reads, and the pixels of each."""
         sides = zip((self.tall, self.wide), self.step.strides, self.step.taps, strict=True)
         return tuple((side - 1) * min(stride, taps) + taps for side, stride, taps in sides)
 
-    @property
+    @cached_property
     def words(self) -> int:
         """In the channels of one pixel."""
         return self.channels * self.dtype.itemsize // 4
 
-    @property
+    @cached_property
     def groups(self) -> int:
         """The multiplications for one line of a window."""
         return math.ceil(self.step.taps[1] / (4 if self.dtype == DType.INT8 else 1))
 
-    @property
+    @cached_property
     def loops(self) -> bool:
         return self.tall == 1 and self.step.taps[0] * self.groups * self.channels > _MOST_HELD_WEIGHTS
 
-    @property
+    @cached_property
     def ahead(self) -> int:
         return min(max(_WORDS_AHEAD // (self.inputs[1] * self.words), 1), self.inputs[0])
 
-    @property
+    @cached_property
     def registers(self) -> int:
         open_lines = min(self.tall, math.ceil(self.step.taps[0] / self.step.strides[0]))
         weights = (1 if self.loops else self.step.taps[0]) * self.groups * self.channels
         loaded = (1 if self.loops else min(self.ahead + 1, self.inputs[0])) * self.inputs[1] * self.words
         return weights + (open_lines * self.wide + 4) * self.channels + loaded + 20
 
-    @property
+    @cached_property
     def warps_at_once(self) -> int:
         """On one scheduler. The compiler is held to that, or it takes registers to load further ahead."""
         return min(max(512 // (self.registers + 12), 3), 8)
 
-    @property
+    @cached_property
     def instructions(self) -> float:
         weights = self.step.taps[0] * self.groups
         unpacking = self.channels * (self.dtype != DType.FLOAT32)
@@ -90,31 +90,37 @@ class Patch:
         each = 3 + self.channels * (weights + _epilogue_length(self.step))
         return reading + weights * (1 + unpacking * self.dtype.is_float) + self.area * each + 70
 
-    @property
+    @cached_property
     def runs(self) -> int:
         """The threads that share a pixel. They cover the padding lanes where those must hold zeros."""
         zeroed = [lanes(stored.dtype) for stored in self.step.writes() if stored.needs_zeros]
         return round_up(self.step.axes[-1].extent.usual, max([self.channels, *zeroed])) // self.channels
 
-    @property
+    @cached_property
     def counts(self) -> tuple[Expr, ...]:
         """The images, and the patches down and across each."""
         sides = zip(self.step.axes[1:3], (self.tall, self.wide), self.step.dilations, strict=True)
         patches = (ceil_div(axis.extent, side * dilation) * dilation for axis, side, dilation in sides)
         return (self.step.axes[0].extent, *patches)
 
-    def cycles(self, warps: int, together: int, more: float = 0) -> float:
-        """The time of a scheduler for its `warps`, each with `more` instructions, of which so many run
-        `together`. It is that of issuing instructions, of the L1 cache, and of waiting for memory."""
+    def cycles(self, blocks: int, warps: int, resident: int, traffic: float, more: float = 0) -> float:
+        """An SM's time for its `blocks` and its bytes of `traffic`, with `more` instructions in each thread.
+
+        It is bound by issuing instructions, by the L1 cache, by the latency of a block, and by memory. The
+        factors were fitted to layers of 3×3 to 7×7 on an H200.
+        """
         lines = max(self.words, min(math.ceil(32 / self.runs), 8))  # of the cache, in one access by a warp
         weights = self.step.taps[0] * self.groups * (self.words if self.dtype.is_float else self.channels)
-        accesses = 4 * ((math.prod(self.inputs) + self.area) * lines + weights)
-        waits = 600 * (self.step.taps[0] if self.loops else self.inputs[0] / self.ahead)
-        alone = waits + 2.5 * (self.instructions + more)
-        issued = (self.instructions + more) * (1 + self.instructions / 12000)  # long code misses its cache
-        return math.hypot(warps * issued, warps * accesses, math.ceil(warps / together) * alone)
+        accesses = (math.prod(self.inputs) + self.area) * lines + weights
+        spilled = max(self.registers + self.inputs[1] * self.channels / 2 - 512 / self.warps_at_once, 0)
+        instructions = (self.instructions + more) * (1 + spilled / 250)
+        latency = (
+            140 * (self.step.taps[0] if self.loops else self.inputs[0] / self.ahead) + 1.45 * instructions
+        )
+        busy = (blocks * warps * each for each in (0.4 * instructions, 0.64 * accesses))
+        return math.hypot(*busy, math.ceil(blocks / resident) * latency, traffic / 14) + 50 * blocks
 
-    @property
+    @cached_property
     def constants(self) -> dict[str, int]:
         step = self.step
         return {
@@ -126,7 +132,6 @@ class Patch:
             **dict(zip(("STRIDE_Y", "STRIDE_X"), step.strides, strict=True)),
             **dict(zip(("DILATION_Y", "DILATION_X"), step.dilations, strict=True)),
             "AHEAD": self.ahead,
-            "PIPE": PIPE,
         }
 
     def members(self, arguments: Arguments) -> list[str]:
@@ -140,7 +145,7 @@ class Patch:
             self._weights(arguments),
         ]
 
-    @property
+    @cached_property
     def channel(self) -> Expr:
         """That of element `e` in the thread's `run`."""
         return expr(Var("run", expr(self.runs))) * self.channels + expr(Var("e", expr(self.channels)))
@@ -183,11 +188,11 @@ class Patch:
 def patches(step: Depthwise, widths: Iterable[int], dims: Mapping[str, int]) -> Iterator[Patch]:
     """Those that suit the image and fit in registers, with any of those numbers of channels."""
     height, width = (max(axis.extent.evaluate(dims), 1) for axis in step.axes[1:3])
-    for patch in itertools.starmap(Patch, itertools.product([step], _SIDES, _SIDES, widths)):
+    for patch in itertools.starmap(Patch, itertools.product([step], _SIDES, (*_SIDES, 14), widths)):
         fits = patch.registers <= _MOST_REGISTERS and (
             patch.loops or patch.instructions <= _MOST_INSTRUCTIONS
         )
-        if fits and patch.tall < 2 * height and patch.wide < 2 * width:
+        if fits and patch.tall < 2 * height and patch.wide < 2 * width and (patch.wide <= 8 or patch.loops):
             yield patch
 
 
@@ -212,3 +217,8 @@ def _epilogue_length(step: Depthwise) -> float:
 @memoized
 def _operations(*values: Scalar) -> int:
     return sum(bool(value.args) for value in walk(*values))
+
+
+def traffic_of(step: Step, target: Target, dims: Mapping[str, int]) -> float:
+    """The bytes that each SM reads and writes."""
+    return sum(stored.nbytes.evaluate(dims) for stored in step.reads() + step.writes()) / target.processors

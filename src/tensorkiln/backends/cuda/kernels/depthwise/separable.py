@@ -18,7 +18,7 @@ from tensorkiln.backends.cuda.ir.index import Var, ceil_div, expr, product
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, loads
 from tensorkiln.backends.cuda.ir.steps import Separable
 from tensorkiln.backends.cuda.ir.storage import lanes, round_up
-from tensorkiln.backends.cuda.kernels.depthwise.patch import ANY, Patch, patches, widths_of
+from tensorkiln.backends.cuda.kernels.depthwise.patch import ANY, Patch, patches, traffic_of, widths_of
 from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
@@ -45,29 +45,26 @@ class Tactic:
 @dataclass(frozen=True)
 class _Block:
     step: Separable
+    patch: Patch
     tactic: Tactic
 
     @cached_property
-    def patch(self) -> Patch:
-        return Patch(self.step.depthwise, self.tactic.tall, self.tactic.wide, self.tactic.channels)
-
-    @property
     def warps(self) -> int:
         return math.ceil(self.tactic.patches * self.patch.runs / 32)
 
-    @property
+    @cached_property
     def depth_bytes(self) -> int:
         return round_up(self.step.depthwise.axes[-1].extent.usual * self.patch.dtype.itemsize, 32)
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return round_up(self.tactic.patches * self.patch.area, 16)
 
-    @property
+    @cached_property
     def columns(self) -> int:
         return round_up(self.step.columns[0].extent.usual, self.tactic.n)
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         return (self.rows + self.columns) * (self.depth_bytes + 16) + 4 * self.rows
 
@@ -76,40 +73,41 @@ class _Block:
         warps = 512 // round_up(self.patch.registers + _OTHER_REGISTERS, 8) * 4
         return min(min(warps, 48) // self.warps, target.shared_bytes // (self.shared_bytes + 1024), 16)
 
-    def cycles(self, target: Target, dims: Mapping[str, int]) -> float:
+    def cycles(self, target: Target, dims: Mapping[str, int], traffic: float) -> float:
         blocks = math.ceil(
             product(self.patch.counts).evaluate(dims) / self.tactic.patches / target.processors
         )
         tiles, n = self.rows // 16 * self.columns // self.tactic.n, self.tactic.n
-        tile = 40 + 3 * n + self.depth_bytes / 32 * (1 + n / 4)
-        copies = self.columns * self.depth_bytes / (512 * self.warps) * 12
-        more = math.ceil(tiles / self.warps) * tile + copies
-        return self.patch.cycles(
-            math.ceil(blocks * self.warps / 4), math.ceil(self.resident(target) * self.warps / 4), more
-        )
+        tile = 55 + 1.5 * n + self.depth_bytes * n / 256
+        copies = self.columns * self.depth_bytes / (512 * self.warps)
+        more = math.ceil(tiles / self.warps) * tile + 44 * copies
+        return self.patch.cycles(blocks, self.warps, self.resident(target), traffic, more)
 
 
-def costs(step: Separable, target: Target, dims: Mapping[str, int]) -> dict[Tactic, float]:
-    found, columns = {}, step.columns[0].extent.usual
+def _costs(step: Separable, target: Target, dims: Mapping[str, int]) -> dict[Tactic, float]:
+    found, columns, traffic = {}, step.columns[0].extent.usual, traffic_of(step, target, dims)
     for patch in (
         each for each in patches(step.depthwise, widths_of(step.depthwise), dims) if not each.loops
     ):
         counts = {threads // patch.runs for threads in _THREADS} | {math.ceil(16 / patch.area)}
-        for count, n in itertools.product(sorted(counts - {0}), (n for n in (16, 32, 64) if n < 2 * max(columns, 16))):
-            block = _Block(step, Tactic(patch.tall, patch.wide, patch.channels, count, n))
+        for count, n in itertools.product(
+            sorted(counts - {0}), (n for n in (16, 32, 64) if n < 2 * max(columns, 16))
+        ):
+            block = _Block(step, patch, Tactic(patch.tall, patch.wide, patch.channels, count, n))
             if 32 * block.warps <= _THREADS[-1] and block.resident(target):
-                found[block.tactic] = block.cycles(target, dims)
+                found[block.tactic] = block.cycles(target, dims, traffic)
     return found
 
 
 def tactics(step: Separable, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    found = ranked(costs(step, target, dims), lambda each: (each.tall, each.wide, each.channels), 0.1)
+    found = ranked(_costs(step, target, dims), lambda each: (each.tall, each.wide, each.channels), 0.1)
     return found[:_OFFERED]
 
 
 def write(step: Separable, tactic: Tactic, target: Target) -> Candidate:
-    block, arguments = _Block(step, tactic), Arguments()
-    patch, epilogue = block.patch, Epilogue(step, rows_of(step, None), tactic.n // 4)
+    patch = Patch(step.depthwise, tactic.tall, tactic.wide, tactic.channels)
+    block, arguments = _Block(step, patch, tactic), Arguments()
+    epilogue = Epilogue(step, rows_of(step, None), tactic.n // 4)
     constants = patch.constants | {
         "THREADS": 32 * block.warps,
         "PATCHES": tactic.patches,
@@ -126,7 +124,15 @@ def write(step: Separable, tactic: Tactic, target: Target) -> Candidate:
         _right(step, arguments),
         epilogue.text(arguments, block.columns),
     ]
-    unit = Unit("separable", patch.dtype, constants, members, block.warps, max(block.resident(target), 1), block.shared_bytes)
+    unit = Unit(
+        "separable",
+        patch.dtype,
+        constants,
+        members,
+        block.warps,
+        max(block.resident(target), 1),
+        block.shared_bytes,
+    )
     return unit.candidate(arguments, blocks, str(tactic), target)
 
 

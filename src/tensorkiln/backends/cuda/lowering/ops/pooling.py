@@ -44,7 +44,7 @@ from tensorkiln.backends.cuda.lowering.window import (
     slides_of,
     sources,
 )
-from tensorkiln.engine.dtypes import DType
+from tensorkiln.engine.dtypes import HALVES, DType
 from tensorkiln.graph.query import attribute, dims, producer
 
 
@@ -53,9 +53,14 @@ def _pool(node: Node, op: str, x: Tensor, slides: list[Slide]) -> Tensor:
     taps, x = [slide.taps for slide in slides], node.builder.cheap(x)
     overlaps = any(slide.stride < slide.taps for slide in slides)
     if overlaps and math.prod(taps) > 16 and sum(count > 1 for count in taps) > 1:
+        stored = x.stored_type
         for axis, slide in enumerate(slides):
             still = pointwise(x.shape[2:])
             x = _pool(node, op, x, [*still[:axis], slide, *still[axis + 1 :]])
+            if (
+                op == "max" and stored in HALVES
+            ):  # a maximum is one of the values, so it is stored as they are
+                x = x.map(lambda value: widen(cast(value, stored)))
         return x
     shape, fill = (*x.shape[:2], *(slide.outputs for slide in slides)), neutral(op, x.dtype)
     return over_window(

@@ -124,14 +124,19 @@ def _quotient(ratio: Ratio) -> Scalar:
     )
 
 
+def _unscaled(at: Scalar, scale: Scalar) -> Scalar:
+    """The reciprocal of a power of two is exact, and spares each output a division."""
+    return at * (1 / scale.number) if scale.number and math.frexp(scale.number)[0] == 0.5 else at / scale
+
+
 def _source(node: Node, axis: _Axis, output: Expr) -> Scalar:
     """Where an output lies on the input's axis."""
     at, scale, last = real(output), axis.scale, real(axis.size - 1)
     several, steps = apply("gt", real(axis.outputs), 1), real(axis.outputs - 1)
-    centred = (at + 0.5) / scale - 0.5
+    centred = _unscaled(at + 0.5, scale) - 0.5
     match node.get("coordinate_transformation_mode", "half_pixel"):
         case "asymmetric":
-            return at / scale
+            return _unscaled(at, scale)
         case "align_corners":
             return select(several, at * last / steps, 0)
         case "pytorch_half_pixel":
@@ -140,7 +145,7 @@ def _source(node: Node, axis: _Axis, output: Expr) -> Scalar:
             size = real(axis.size)
             return size * 0.5 * (1.0 - real(axis.outputs) / (size * scale)) + centred
         case "tf_half_pixel_for_nn":
-            return (at + 0.5) / scale
+            return _unscaled(at + 0.5, scale)
         case "tf_crop_and_resize":
             start, end = axis.region
             return select(
