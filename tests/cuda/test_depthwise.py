@@ -9,8 +9,10 @@ import pytest
 from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.kernels.depthwise import direct, separable
 from tensorkiln.backends.cuda.kernels.depthwise.direct import Tactic
+from tensorkiln.backends.cuda.targets import find_target
+from tensorkiln.runtime.cuda import find_device
 from tests.support.convolutions import Case, float_layer, int8_layer
-from tests.support.gpu import agrees, model_of, noise, on_onnx_runtime, requantized, running, tasks
+from tests.support.gpu import agrees, model_of, noise, on_onnx_runtime, plan_for, requantized, running, tasks
 from tests.support.tuning import checking_every_step
 
 pytestmark = pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
@@ -32,7 +34,7 @@ CASES = {
     "13x13": (layer((1, 18, 5, 9), (13, 13)), Tactic(1, 4, 4)),
     "1-D": (layer((2, 20, 33), (15,), zero=9), Tactic(1, 8, 4)),
 }
-QUICK = ("3x3 by 2", "5x5 with ragged channels", "dilated")
+QUICK = ("3x3 by 2", "5x5 with ragged channels")
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.heavy) for name in CASES]
 
 
@@ -70,6 +72,7 @@ def test_fp16_sums_in_fp32(where, name):
         assert str(tactic) in tactics_of(call.plan)
 
 
+@pytest.mark.heavy
 def test_dynamic_sizes_and_an_operand_that_varies_by_line(where):
     weights, x = noise(12, 1, 3, 3), noise(2, 12, 7, 5)
 
@@ -142,7 +145,7 @@ def test_a_pointwise_layer_joins_the_depthwise_one(where, name, precision):
     assert str(tactic) in tactics and len(tactics) == 2
 
 
-@pytest.mark.parametrize("precision", ["int8", "fp16"])
+@pytest.mark.parametrize("precision", ["fp16", pytest.param("int8", marks=pytest.mark.heavy)])
 def test_the_pool_of_squeeze_and_excite_starts_in_the_epilogue(where, precision):
     def network(b, x):
         y = b("Conv", activation(b, precision, x), weights(b, precision, 20, 1, 3, 3), group=20, pads=[1] * 4)
@@ -153,3 +156,22 @@ def test_the_pool_of_squeeze_and_excite_starts_in_the_epilogue(where, precision)
     with forced(Tactic(4, 4, 4)), mock.patch.object(direct, "write", wraps=direct.write) as write:
         checked(network, noise(2, 20, 9, 10), precision, 1e-2)
     assert write.call_args.args[0].pooled is not None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "int8"])
+def test_the_first_tactics_of_large_layers_agree_with_the_reference(precision):
+    if find_target(find_device(0).target).native not in ("ampere", "hopper"):
+        pytest.skip("needs a GPU with the separable kernel")
+
+    def network(b, x):
+        for taps, outputs in ((7, 48), (3, 24)):
+            x = activation(b, precision, x, -7)
+            x = b("Conv", x, weights(b, precision, 48, 1, taps, taps), group=48, pads=[taps // 2] * 4)
+            x = b("Conv", activation(b, precision, x), weights(b, precision, outputs, 48, 1, 1))
+        return x
+
+    with checking_every_step() as steps:
+        plan = plan_for(model_of(network, noise(16, 48, 57, 55)), precision)
+    assert all(workload is not None for _, workload in steps)
+    assert {"depthwise", "separable"} <= {tactic.split()[0] for tactic in tactics_of(plan)}

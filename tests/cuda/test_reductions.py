@@ -8,6 +8,7 @@ from tensorkiln.backends.cuda.ir.index import count_calls, extent_of
 from tensorkiln.backends.cuda.ir.steps import Reduce
 from tensorkiln.backends.cuda.kernels.access import offsets
 from tensorkiln.engine.schema import ShapeRange
+from tensorkiln.engine.sizes import evaluate
 from tests.support.gpu import agrees, model_of, noise, on_onnx_runtime, run, running, tasks
 
 CHANNELS_FIRST = [0, 3, 1, 2]
@@ -77,7 +78,9 @@ def channels_last(form, groups, channels):
     return network
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [FORMS[0], *(pytest.param(form, marks=pytest.mark.heavy) for form in FORMS[1:])]
+)
 def test_normalization_of_channels_last(gpu, form):
     agrees(channels_last(form, 4, 24), noise(2, 29, 25, 24) * noise(24) + noise(1, 24), tolerance=2e-4)
 
@@ -96,6 +99,7 @@ def test_statistics_of_a_large_image_are_read_in_vectors_by_many_blocks(form, pa
         assert step.size.usual >= 128 * 500 and read.factor_of(step.axes[-1]) == 1 and not count_calls(read)
 
 
+@pytest.mark.heavy
 def test_group_norm_of_any_size(gpu):
     model = model_of(channels_last(as_pytorch_writes_it, 2, 8), (noise(1, 5, 6, 8), ("n", "h", "w", 8)))
     with running(model) as call:
@@ -110,3 +114,8 @@ def test_the_variance_survives_a_large_mean_and_an_outlier(gpu):
     model = model_of(channels_last(lambda b, x, *_: b("InstanceNormalization", x, ones, ones * 0), 8, 8), x)
     wanted = (x - x.mean((1, 2), float)) / np.sqrt(x.var((1, 2), float) + 1e-5)
     np.testing.assert_allclose(run(model, x)[0], wanted, atol=2e-4)
+
+
+def test_traffic_counts_only_the_part_of_a_tensor_that_a_step_reaches(interpreter):
+    (task,) = agrees(lambda b, x: b("ReduceSum", b("Slice", x, [0], [16], [1]), [1]), noise(4, 100))
+    assert evaluate(task.traffic, {}) == 4 * (4 * 16 + 4)

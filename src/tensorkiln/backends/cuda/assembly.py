@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from tensorkiln.backends.cuda.autotune.selection import Choice
 from tensorkiln.backends.cuda.codegen.kernel import Tiles
 from tensorkiln.backends.cuda.ir.counts import capacity, is_counted
-from tensorkiln.backends.cuda.ir.index import Atom, Call, Dim, Expr, never_negative, product, total
+from tensorkiln.backends.cuda.ir.index import Atom, Call, Dim, Expr, never_negative, product
 from tensorkiln.backends.cuda.ir.steps import Program, Step
 from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Stored
+from tensorkiln.backends.cuda.kernels.access import traffic_of
 from tensorkiln.backends.cuda.lowering.dimensions import Dimensions
 from tensorkiln.backends.cuda.lowering.walker import found_sizes
 from tensorkiln.backends.cuda.passes.memory_planning import Arena
@@ -119,14 +120,13 @@ class Assembler:
                     choice.candidate.persistence,
                 )
             )
-        traffic = total(stored.nbytes for stored in dict.fromkeys(step.reads() + step.writes()))
         layers = tuple(dict.fromkeys(step.layers))
         return Task(
             layers,
             tuple(launches),
             after,
             self._size(step.macs),
-            self._size(traffic),
+            self._size(traffic_of(step)),
             precision_of(step).label,
         )
 

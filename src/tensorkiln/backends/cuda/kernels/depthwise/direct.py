@@ -15,8 +15,9 @@ from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.index import Var, ceil_div, expr, product
 from tensorkiln.backends.cuda.ir.scalar import loads
 from tensorkiln.backends.cuda.ir.steps import Depthwise
+from tensorkiln.backends.cuda.kernels.access import traffic_of
 from tensorkiln.backends.cuda.kernels.depthwise import patch as patching
-from tensorkiln.backends.cuda.kernels.depthwise.patch import ANY, Patch, patches, traffic_of, widths_of
+from tensorkiln.backends.cuda.kernels.depthwise.patch import ANY, Patch, patches, widths_of
 from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.targets import Target
 
@@ -44,7 +45,7 @@ def tactics(step: Depthwise, target: Target, dims: Mapping[str, int]) -> list[Ta
         offered = [each for each in offered if (each.tall, each.wide) == cell] or [
             Patch(step, cell[0], cell[1], widths[0])
         ]
-    costs, traffic = {}, traffic_of(step, target, dims)
+    costs, traffic = {}, traffic_of(step).evaluate(dims) / target.processors
     for each in offered:
         blocks = math.ceil(product(each.counts).evaluate(dims) * each.runs / (_THREADS * target.processors))
         costs[Tactic(each.tall, each.wide, each.channels)] = each.cycles(

@@ -12,7 +12,7 @@ from tensorkiln.backends.cuda.codegen.cxx.expressions import Arguments, Body, In
 from tensorkiln.backends.cuda.codegen.cxx.vectors import piece
 from tensorkiln.backends.cuda.ir.index import Expr, Var, ceil_div, expr, memoized
 from tensorkiln.backends.cuda.ir.scalar import Scalar, walk
-from tensorkiln.backends.cuda.ir.steps import Depthwise, Step
+from tensorkiln.backends.cuda.ir.steps import Depthwise
 from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, lanes, round_up
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
@@ -217,8 +217,3 @@ def _epilogue_length(step: Depthwise) -> float:
 @memoized
 def _operations(*values: Scalar) -> int:
     return sum(bool(value.args) for value in walk(*values))
-
-
-def traffic_of(step: Step, target: Target, dims: Mapping[str, int]) -> float:
-    """The bytes that each SM reads and writes."""
-    return sum(stored.nbytes.evaluate(dims) for stored in step.reads() + step.writes()) / target.processors

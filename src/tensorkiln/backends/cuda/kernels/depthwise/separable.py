@@ -18,7 +18,8 @@ from tensorkiln.backends.cuda.ir.index import Var, ceil_div, expr, product
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, loads
 from tensorkiln.backends.cuda.ir.steps import Separable
 from tensorkiln.backends.cuda.ir.storage import lanes, round_up
-from tensorkiln.backends.cuda.kernels.depthwise.patch import ANY, Patch, patches, traffic_of, widths_of
+from tensorkiln.backends.cuda.kernels.access import traffic_of
+from tensorkiln.backends.cuda.kernels.depthwise.patch import ANY, Patch, patches, widths_of
 from tensorkiln.backends.cuda.kernels.ranking import ranked
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
@@ -85,7 +86,11 @@ class _Block:
 
 
 def _costs(step: Separable, target: Target, dims: Mapping[str, int]) -> dict[Tactic, float]:
-    found, columns, traffic = {}, step.columns[0].extent.usual, traffic_of(step, target, dims)
+    found, columns, traffic = (
+        {},
+        step.columns[0].extent.usual,
+        traffic_of(step).evaluate(dims) / target.processors,
+    )
     for patch in (
         each for each in patches(step.depthwise, widths_of(step.depthwise), dims) if not each.loops
     ):
