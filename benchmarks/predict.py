@@ -65,7 +65,7 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--size", default="1920x1080")
     parser.add_argument("--images", help="a folder of photographs to enlarge, in place of noise")
-    parser.add_argument("--frames", type=int, default=4000)
+    parser.add_argument("--frames", type=int, default=10_000)
     parser.add_argument("--memory-frames", type=int, default=1000)
     parser.add_argument("--runs", type=int, default=200, help="of the network alone, and of `stream`")
     parser.add_argument("--peer", help="the engine's YOLOv8 as ONNX, for the same job in PyTorch")

@@ -247,6 +247,20 @@ def test_small_batches_that_share_a_job_keep_their_order(engine, rows, batch):
         assert boxes(built.predict([scene(box=box) for box in wanted], batch=batch)) == wanted
 
 
+def test_a_full_job_of_small_batches_is_one_launch(engine):
+    wanted = [[2 * n, 4, 40, 8 + 2 * n] for n in range(11)]
+    options = {"head": engine.head, "device": "cuda", "tune": False, "check": False}
+    with (
+        tk.build(scenes.bounds_model(2), **options) as built,
+        mock.patch.object(predictor, "_FRAMES_IN_JOB", 4),
+    ):
+        assert boxes(built.predict([scene(box=box) for box in wanted])) == wanted
+        assert {each.repeats for each in built.executor.program._instances[0].values() if each.graph} == {
+            1,
+            2,
+        }
+
+
 def assert_quantized_alike(engine, side, layers, constants, **options):
     """The kernels after the resize get the levels that they would have made from the host's floats."""
     text = f"""(float[1, 3, {side}, {side}] x) => (float[1, n] y) {{

@@ -194,10 +194,10 @@ class Predictor:
         for (width, height), alike in itertools.groupby(placed, lambda each: each[1].input):
             batches = min(self._frames_in_job, _PIXELS_IN_JOB // (width * height)) // self.batch
             for group in _groups(alike, max(batches, 1) * self.batch):
-                yield from self._infer(group)
+                yield from self._infer(group, len(group) == batches * self.batch)
 
-    def _infer(self, frames: Sequence[tuple[Pixels, Placement]]) -> list[Fields]:
-        """A batch that is too short repeats its last image."""
+    def _infer(self, frames: Sequence[tuple[Pixels, Placement]], is_full: bool) -> list[Fields]:
+        """A batch that is too short repeats its last image. Only a full group is worth a graph of its own."""
         placements = [placement for _, placement in frames]
         sizes = [max(min(left, self.batch), self._fewest) for left in range(len(frames), 0, -self.batch)]
         rows = sum(sizes)
@@ -215,7 +215,8 @@ class Predictor:
             is_quantized = tensor is not None and tensor.dtype != self._spec.dtype
             run: Callable[..., Mapping[str, Any]] = self._gpu.run_quantized if is_quantized else self._run
             if tensor is not None and len(sizes) > 1:
-                outputs = self._gpu.stacker.run(workspace, run, tensor, sizes)
+                at_once = is_full and self._gpu.run_repeats(workspace, tensor, len(sizes))
+                outputs: Mapping[str, Any] = at_once or self._gpu.stacker.run(workspace, run, tensor, sizes)
             else:
                 outputs = run(tensor if is_quantized else feeds, stream=workspace.stream)
             return self._gpu.decode(workspace, self._head, outputs, placements, rows)

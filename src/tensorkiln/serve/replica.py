@@ -26,7 +26,7 @@ MOST_QUEUED = 1024  # requests; beyond them the answer is 503
 MOST_THREADS = 8  # of one replica on the CPU
 _CPU_BATCH_BYTES = 512 << 10  # of inputs. A larger batch outgrows the caches, and is slower than its parts
 _GPU_LANES = 3  # batches under way: one uploads, one computes and one downloads
-_REQUEST_MS, _BYTES_IN_MS = 0.3, 2 << 20  # what HTTP costs a process
+_REQUEST_MS, _BYTES_IN_MS = 0.5, 1 << 20  # what HTTP costs a process
 
 _Request: TypeAlias = tuple[Arrays, asyncio.Future[Arrays]]
 _Answer: TypeAlias = tuple[asyncio.Future[Arrays], Arrays | Exception]

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import functools
-import operator
 import random
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -39,13 +36,13 @@ def may_change(frame: object, is_held_elsewhere: bool) -> bool:
 
 def sample_of(array: Array) -> bytes:
     """A few bytes from all over a dense array. Another picture would differ in them."""
-    return bytes(_sampler(array.nbytes)(array.data.cast("B")))
+    return array.take(_sampled_places(array.size)).tobytes()
 
 
 @functools.lru_cache(16)
-def _sampler(nbytes: int) -> Callable[[memoryview], Any]:
-    """Even steps would meet only a few columns. NumPy would let go of the GIL, which is slow to get back."""
-    return operator.itemgetter(*sorted(random.Random(0).choices(range(nbytes), k=_SAMPLED_BYTES)))
+def _sampled_places(size: int) -> Array:
+    """At random, since even steps would meet only a few columns."""
+    return np.sort(random.Random(0).choices(range(size), k=_SAMPLED_BYTES))
 
 
 @dataclass(frozen=True, eq=False)

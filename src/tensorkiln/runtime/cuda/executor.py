@@ -92,19 +92,19 @@ class CudaExecutor:
             raise InputError("The plan cannot run this quantized input.", hint="Build the engine again.")
         return results
 
-    def run_rows(
-        self, batch: DeviceArray, out: Mapping[str, DeviceArray], starts: range, stream: int
-    ) -> bool:
-        """Queues a run of `starts.step` rows from each of `starts`, into the same rows of `out`.
+    def run_repeats(
+        self, batch: DeviceArray, repeats: int, allocate: Callable[[str, int], int], stream: int
+    ) -> dict[str, DeviceArray] | None:
+        """Runs so many equal parts of `batch` in one launch, and joins their outputs. None if it cannot.
 
-        The caller keeps the arrays alive, and orders `stream` after what makes them. False, with nothing
-        queued, if the kernels cannot use those rows where they lie.
+        `allocate(name, nbytes)` gives an output's address. The caller keeps the memory alive, and orders
+        `stream` after what makes the batch.
         """
         self._begin_call()
         try:
             with self.device:
                 path = (batch.dtype == np.int8 and self._quantized_path) or self._fast_path
-                return path is not None and path.run_rows(batch, out, starts, stream)
+                return path.run_repeats(batch, repeats, allocate, stream) if path else None
         finally:
             self._end_call()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from tensorkiln.runtime.cuda.program import QUANTIZED, Instance, Program
 from tensorkiln.runtime.cuda.small_call import MOST_BYTES, SmallCall
 from tensorkiln.runtime.cuda.staging import Lanes, mapped_address
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM, Event, is_capturing
+
+_MOST_REPEATED_NODES = 4096  # a longer graph is slow to make, and its network does not wait for the host
 
 
 class FastPath:
@@ -60,18 +62,27 @@ class FastPath:
         finally:
             self._program.pool.give(block)
 
-    def run_rows(
-        self, batch: DeviceArray, out: Mapping[str, DeviceArray], starts: range, stream: int
-    ) -> bool:
-        """See `CudaExecutor.run_rows`."""
-        instance = self._program.instance(self._index, ((starts.step, *batch.shape[1:]),))
-        arrays = [batch, *(out[output.name] for output in instance.layout.outputs)]
-        places = [(array.address, array.nbytes // array.shape[0]) for array in arrays]
-        runs = [[address + start * each for address, each in places] for start in starts]
-        if instance.layout.part or any(address % KERNEL_ALIGNMENT for ports in runs for address in ports):
-            return False
-        self._program.launch_each(instance, runs, stream)
-        return True
+    def run_repeats(
+        self, batch: DeviceArray, repeats: int, allocate: Callable[[str, int], int], stream: int
+    ) -> dict[str, DeviceArray] | None:
+        """See `CudaExecutor.run_repeats`."""
+        shape = batch.shape[0] // repeats, *batch.shape[1:]
+        instance = self._program.instance(self._index, (shape,), repeats)
+        layout, each = instance.layout, batch.nbytes // repeats
+        sizes = [each, *(output.nbytes for output in layout.outputs)]
+        is_aligned = all(nbytes and nbytes % KERNEL_ALIGNMENT == 0 for nbytes in sizes)
+        if layout.part or not is_aligned or repeats * len(layout.launches) > _MOST_REPEATED_NODES:
+            return None
+        results, spans = {}, [(batch.address, each)]
+        for output in layout.outputs:
+            address, whole = (
+                allocate(output.name, repeats * output.nbytes),
+                (batch.shape[0], *output.shape[1:]),
+            )
+            results[output.name] = DeviceArray(batch._device, address, whole, output.dtype, None, stream)
+            spans.append((address, output.nbytes))
+        self._program.launch_repeats(instance, spans, stream)
+        return {name: results[name] for name in self._order}
 
     def _from_host(self, feeds: Mapping[str, Any], lanes: Lanes) -> dict[str, Any] | None:
         arrays = []

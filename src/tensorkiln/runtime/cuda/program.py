@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
+import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -10,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.engine.cuda_plan import CudaPlan, GpuSegment, aligned
 from tensorkiln.engine.weights import Array, Weight
 from tensorkiln.runtime.cuda.device import Device
+from tensorkiln.runtime.cuda.driver import check, cu
 from tensorkiln.runtime.cuda.graph import Function, Graph, Node, launch_in_order
 from tensorkiln.runtime.cuda.layout import Layout
 from tensorkiln.runtime.cuda.memory import Buffer, Pool
@@ -21,12 +25,17 @@ _SHAPES_KEPT = 32  # for each segment
 
 
 class Instance:
-    """A segment at one set of shapes: its layout and, once it has run, its graph."""
+    """A segment at one set of shapes: its layout and, once it has run, its graph.
 
-    def __init__(self, index: int, layout: Layout) -> None:
+    With `repeats`, the graph runs the segment so many times in turn, and each time has ports of its own.
+    """
+
+    def __init__(self, index: int, layout: Layout, repeats: int = 1) -> None:
         self.index = index
         self.layout = layout
-        self.uses = layout.port_uses()
+        self.repeats = repeats
+        uses, tasks = layout.port_uses(), len(layout.launches)
+        self.uses = [[(node + n * tasks, at) for node, at in port] for n in range(repeats) for port in uses]
         self.graph: Graph | None = None
         self.arena: Buffer | None = None  # these two are what the graph points to
         self.ports: Sequence[int] = ()
@@ -56,6 +65,7 @@ class Program:
         self._instances: dict[int, OrderedDict[object, Instance]] = {i: OrderedDict() for i in self._segments}
         self._timeline = Timeline(device)
         self._arena: Buffer | None = None
+        self._repeated: Buffer | None = None
         self._captured: set[object] = set()  # what the caller's own graphs point to
         with contextlib.ExitStack() as stack:
             self._functions = [stack.enter_context(Function(device, kernel)) for kernel in plan.kernels]
@@ -83,13 +93,13 @@ class Program:
     def arena_bytes(self) -> int:
         return self._arena.nbytes if self._arena else 0
 
-    def instance(self, index: int, shapes: tuple[tuple[int, ...], ...]) -> Instance:
+    def instance(self, index: int, shapes: tuple[tuple[int, ...], ...], repeats: int = 1) -> Instance:
         with self.lock:
-            known = self._instances[index]
-            if found := known.get(shapes):
-                known.move_to_end(shapes)
+            known, key = self._instances[index], (shapes, repeats)
+            if found := known.get(key):
+                known.move_to_end(key)
                 return found
-            found = known[shapes] = Instance(index, Layout(self._segments[index], shapes))
+            found = known[key] = Instance(index, Layout(self._segments[index], shapes), repeats)
             if len(known) > _SHAPES_KEPT:
                 known.popitem(last=False)[1].drop_graph()
             return found
@@ -107,13 +117,25 @@ class Program:
             graph.launch(stream)
             return self._timeline.end(stream, keep, lasting)
 
-    def launch_each(self, instance: Instance, runs: Sequence[Sequence[int]], stream: int) -> None:
-        """`launch`, for several sets of ports in one turn."""
+    def launch_repeats(self, instance: Instance, spans: Sequence[tuple[int, int]], stream: int) -> None:
+        """Queues an instance with `repeats`. `spans` has each port's address, and its bytes in one repeat.
+
+        The input and the outputs pass through a buffer, since pointing the graph at them takes many calls.
+        """
+        count, copy = instance.repeats, functools.partial(check, cu.cuMemcpyDtoDAsync)
+        *offsets, total = itertools.accumulate((count * nbytes for _, nbytes in spans), initial=0)
         with self.lock:
+            if self._repeated is None or self._repeated.nbytes < total:
+                self._timeline.drain()
+                self._repeated = Buffer(self.device, total, "the inputs and outputs of several runs")
+            own = [(self._repeated.address + at, *span) for at, span in zip(offsets, spans, strict=True)]
+            graph = self.bound_graph(instance, [at + n * size for n in range(count) for at, _, size in own])
             self._timeline.begin(stream)
             try:
-                for ports in runs:
-                    self.bound_graph(instance, ports).launch(stream)
+                copy(*own[0][:2], count * own[0][2], stream)
+                graph.launch(stream)
+                for source, target, nbytes in own[1:]:
+                    copy(target, source, count * nbytes, stream)
             finally:
                 self._timeline.end(stream, None)
 
@@ -151,8 +173,16 @@ class Program:
         return instance.graph
 
     def nodes(self, instance: Instance, ports: Sequence[int]) -> list[Node]:
-        arena = self._reserve(instance.layout)
-        return instance.layout.nodes(self._functions, ports, self._constants[instance.index], arena.address)
+        layout, each = instance.layout, len(ports) // instance.repeats
+        shared = self._constants[instance.index], self._reserve(layout).address
+        nodes = layout.nodes(self._functions, ports[:each], *shared)
+        ends = sorted(set(range(len(nodes))).difference(*(node.after for node in nodes)))
+        for repeat in range(1, instance.repeats):  # each waits for all of the last, whose arena it takes
+            own, first = layout.nodes(self._functions, ports[repeat * each :][:each], *shared), len(nodes)
+            for node in own:
+                after = [first + n for n in node.after] or [first - len(own) + n for n in ends]
+                nodes.append(dataclasses.replace(node, after=after))
+        return nodes
 
     def _reserve(self, layout: Layout) -> Buffer:
         if self._arena is not None and self._arena.nbytes >= layout.arena_bytes:
@@ -177,6 +207,7 @@ class Program:
         self._timeline.close()
         self._captured.clear()
         self._drop_arena()
+        self._repeated = None
         self.pool.close()
         self.mapped_pool.close()
         self.results.close()

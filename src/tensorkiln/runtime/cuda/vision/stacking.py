@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.driver import check, cu
-from tensorkiln.runtime.cuda.executor import CudaExecutor
 from tensorkiln.runtime.cuda.streams import Event, Stream
 from tensorkiln.runtime.cuda.vision.workspace import Workspace
 
@@ -17,8 +15,7 @@ from tensorkiln.runtime.cuda.vision.workspace import Workspace
 class Stacker:
     """Safe from any thread."""
 
-    def __init__(self, executor: CudaExecutor) -> None:
-        self._executor = executor
+    def __init__(self) -> None:
         self._turn = threading.Lock()
         self._stream: Stream | None = None
 
@@ -31,8 +28,7 @@ class Stacker:
     ) -> dict[str, DeviceArray]:
         """Runs `tensor` in batches of these sizes, and joins their outputs.
 
-        All threads' runs go to one stream. The first of each size is the engine's `run`, which checks it and
-        tells the outputs' shapes. Where they can, the others then write straight to their places.
+        All threads' runs go to one stream, in which each takes the memory of the last for its outputs.
         """
         stacked: dict[str, DeviceArray] = {}
         with self._turn, Event(workspace.device) as event:
@@ -40,18 +36,14 @@ class Stacker:
             stream, start = int(shared.handle), 0
             tensor._hold_back(stream)
             try:
-                for size, alike in itertools.groupby(sizes):
-                    end = start + size * len(list(alike))
-                    while start < end:
-                        for name, array in run(_rows(tensor, start, size, stream), stream=stream).items():
-                            if name not in stacked:
-                                stacked[name] = _like(workspace, name, array, sum(sizes))
-                            target = _rows(stacked[name], start, size, stream)
-                            check(cu.cuMemcpyDtoDAsync, target.address, array.address, array.nbytes, stream)
-                            del array
-                        rest = range(start := start + size, end, size)
-                        if rest and self._executor.run_rows(tensor, stacked, rest, stream):
-                            start = end
+                for size in sizes:
+                    for name, array in run(_rows(tensor, start, size, stream), stream=stream).items():
+                        if name not in stacked:
+                            stacked[name] = _like(workspace, name, array, sum(sizes))
+                        target = _rows(stacked[name], start, size, stream)
+                        check(cu.cuMemcpyDtoDAsync, target.address, array.address, array.nbytes, stream)
+                        del array
+                    start += size
             finally:
                 event.record(stream)
                 event.hold_back(workspace.stream)

@@ -21,6 +21,7 @@ from tensorkiln.runtime.cuda.driver import cu
 from tensorkiln.runtime.cuda.executor import CudaExecutor
 from tensorkiln.runtime.cuda.foreign import as_device_array
 from tensorkiln.runtime.cuda.graph import Function
+from tensorkiln.runtime.cuda.memory import Block
 from tensorkiln.runtime.cuda.streams import DEFAULT_STREAM
 from tensorkiln.runtime.cuda.vision.outputs import UnreadableError
 from tensorkiln.runtime.cuda.vision.painting import ImageToImage, Segmenter
@@ -60,7 +61,7 @@ class GpuSteps:
         self._lock = threading.Lock()
         self._functions: dict[str, Function] | None = None
         self.run_quantized = executor.run_quantized
-        self.stacker = Stacker(executor)
+        self.stacker = Stacker()
         self._idle: list[Workspace] = []
         self._decoders: dict[object, _Decoder | None] = {}
         self._said: set[str] = set()
@@ -150,6 +151,18 @@ class GpuSteps:
             return None
         return step.run(workspace, frames, rows)
 
+    def run_repeats(
+        self, workspace: Workspace, tensor: DeviceArray, repeats: int
+    ) -> dict[str, DeviceArray] | None:
+        """What `stacker` would give, in a few calls of the driver, each of which costs a wait for the GIL."""
+        if self._needs_floats():
+            return None
+
+        def allocate(name: str, nbytes: int) -> int:
+            return workspace.buffer(f"the output {name}", nbytes)
+
+        return self._executor.run_repeats(tensor, repeats, allocate, workspace.stream)
+
     def can_stack(self, preprocess: Preprocess, spec: TensorSpec, head: Head) -> bool:
         """Whether several batches may share one `prepare` and one `decode`."""
         segment, *others = self._executor.plan.segments
@@ -183,7 +196,11 @@ class GpuSteps:
         for array in outputs.values():
             if array._stream != workspace.stream:
                 array._hold_back(workspace.stream)
-        return list(decoder.run(workspace, outputs, placements))
+        found = list(decoder.run(workspace, outputs, placements))
+        for array in outputs.values():
+            if isinstance(array._owner, Block):  # its stream has run, so the next job need not wait for it
+                array._owner.streams.discard(workspace.stream)
+        return found
 
     def _decoder(
         self, head: Head, outputs: Mapping[str, Any], size: tuple[int, int], rows: int
@@ -224,6 +241,6 @@ class GpuSteps:
         """A batch that is under way keeps its workspace and the kernels until it ends."""
         with self._lock:
             self._functions, idle, self._idle = {}, self._idle, []
-        self.stacker = Stacker(self._executor)  # the old one's stream goes when its last run ends
+        self.stacker = Stacker()  # the old one's stream goes when its last run ends
         for workspace in idle:
             workspace.close()
