@@ -83,7 +83,7 @@ def main():
 
     rate(engine.predict(list(many(frames, given.frames // 4))))
     rate(engine.predict(many(frames, given.frames // 4)))
-    distinct = [frame.copy() for frame in many(frames, min(given.frames, 8 * DISTINCT))]
+    distinct = [frame.copy() for frame in many(frames, min(given.frames, 4 * DISTINCT))]
     sources = {
         "a list": lambda: engine.predict(list(many(frames, given.frames))),
         "an iterator, copy=False": lambda: engine.predict(many(frames, given.frames), copy=False),
