@@ -216,7 +216,7 @@ class Predictor:
             run: Callable[..., Mapping[str, Any]] = self._gpu.run_quantized if is_quantized else self._run
             if tensor is not None and len(sizes) > 1:
                 at_once = is_full and self._gpu.run_repeats(workspace, tensor, len(sizes))
-                outputs: Mapping[str, Any] = at_once or self._gpu.stacker.run(workspace, run, tensor, sizes)
+                outputs = at_once or self._gpu.stacker.run(workspace, run, tensor, sizes)
             else:
                 outputs = run(tensor if is_quantized else feeds, stream=workspace.stream)
             return self._gpu.decode(workspace, self._head, outputs, placements, rows)
