@@ -70,6 +70,12 @@ def test_with_lengths_and_an_initial_state(gpu, op, attributes):
     agrees(layer(op, 5, **attributes), *inputs_of(op, 5, 4, 3, **attributes))
 
 
+def test_the_plain_steps_of_the_body_give_the_same(interpreter):
+    with nth_tactic(1):
+        found = agrees(layer("LSTM", 5, **BOTH), *inputs_of("LSTM", 5, 2, 3, **BOTH))
+    assert any(task.launches[0].tactic.startswith("loop of 2 phases") for task in found)
+
+
 def test_batch_and_length_are_dynamic(gpu):
     model = model_of(layer("LSTM", 5, **BOTH), *dynamic([noise(3, 2, 6)]))
     with running(model) as call:
@@ -136,8 +142,8 @@ def test_the_simulation_rounds_where_the_kernel_does(gpu, name, precision):
 @pytest.mark.parametrize(
     ("name", "hidden", "rank"),
     [
-        *(("lstm", 256, rank) for rank in range(3)),
-        *(("gru", 100, rank) for rank in range(4)),
+        *(("lstm", 256, rank) for rank in range(4)),
+        *(("gru", 100, rank) for rank in (0, 2, 4)),
         ("lstm-coupled", 512, 0),
         ("rnn", 37, 0),
         ("lstm", 1000, 0),

@@ -27,16 +27,16 @@ class Cell:
     """A loop as each unit of a recurrent layer sees it, which lets a kernel keep the state in registers.
 
     The loop's axes are the direction, the sample and the unit. `weights` has a load for each gate, along
-    `depth` in whole vectors. At each `time`, `stores` are made and `updates` become the state.
+    `depth` in whole vectors. At each `time`, `stores` are made and `updates` become the state. Each of
+    `buffers` has two places for a state: the first starts with it, and that of `trips % 2` ends with it.
     """
 
     time: Var
     depth: Var
     weights: tuple[Scalar, ...]
-    initial: tuple[Scalar, ...]
+    buffers: tuple[Stored, ...]
     updates: tuple[Scalar, ...]
     stores: tuple[Store, ...]
-    last_stores: tuple[Store, ...]
 
 
 @dataclass(eq=False, kw_only=True)

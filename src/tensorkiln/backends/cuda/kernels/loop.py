@@ -19,6 +19,7 @@ from tensorkiln.backends.cuda.ir.index import Expr, expr, minimum, total
 from tensorkiln.backends.cuda.ir.loops import Loop
 from tensorkiln.backends.cuda.ir.steps import Step
 from tensorkiln.backends.cuda.ir.storage import Stored
+from tensorkiln.backends.cuda.kernels.gemm import triton_rnn
 from tensorkiln.backends.cuda.targets import Target
 
 Offers = Callable[[Step, Target, Mapping[str, int]], Iterator[Candidate]]
@@ -28,17 +29,23 @@ _FINISHED = 16  # the place of the second counter
 
 
 def candidates(step: Loop, target: Target, dims: Mapping[str, int], offers: Offers) -> Iterator[Candidate]:
-    """Each step takes the first kernel in Triton that `offers` has for it."""
+    """A cell is one phase. Otherwise each step takes the first kernel in Triton that `offers` has for it."""
+    if step.cell is not None:
+        time_step = triton_rnn.write(step, step.cell, target, dims)
+        yield _write(step, [[time_step]], target, time_step.tactic, time_step.kernel.stages)
     plain = dataclasses.replace(target, native="")
-    body = {
-        inner: next(each for each in offers(inner, plain, dims) if each.kernel.language == "triton")
-        for inner in step.body.steps
-    }
-    kernels = [each.kernel for each in body.values()]
-    warps = min(max([_WARPS[0], *(kernel.warps for kernel in kernels)]), _WARPS[1])
-    stages = min((kernel.stages for kernel in kernels if kernel.stages > 1), default=1)
+    phases = [
+        [
+            next(each for each in offers(inner, plain, dims) if each.kernel.language == "triton")
+            for inner in phase
+        ]
+        for phase in _phases(step.body.steps)
+    ]
+    stages = min(
+        (each.kernel.stages for phase in phases for each in phase if each.kernel.stages > 1), default=1
+    )
     for count in dict.fromkeys([stages, 1]):
-        yield _write(step, body, target, warps, count)
+        yield _write(step, phases, target, f"{len(phases)} phases", count)
 
 
 def _phases(steps: Sequence[Step]) -> list[list[Step]]:
@@ -54,9 +61,12 @@ def _phases(steps: Sequence[Step]) -> list[list[Step]]:
     return phases
 
 
-def _write(step: Loop, body: Mapping[Step, Candidate], target: Target, warps: int, stages: int) -> Candidate:
+def _write(
+    step: Loop, phases: Sequence[Sequence[Candidate]], target: Target, label: str, stages: int
+) -> Candidate:
     source, functions = Source(target), {}
-    tickets = total(each.blocks for each in body.values())
+    tickets = total(each.blocks for phase in phases for each in phase)
+    warps = min(max([_WARPS[0], *(each.kernel.warps for phase in phases for each in phase)]), _WARPS[1])
     source.grid(minimum(capacity(tickets) * 2, target.processors * _BLOCKS_FOR_EACH_SM))
 
     def number(size: Expr) -> Code:
@@ -78,11 +88,11 @@ def _write(step: Loop, body: Mapping[Step, Candidate], target: Target, warps: in
         source.line(f"place = (ticket - iteration.to(tl.int64) * {each}).to(tl.int32)")
         source.line("ready = ticket - place")
         calls, start = [], expr(0)
-        for phase in _phases(list(body)):
+        for phase in phases:
             if start != 0:
                 first = number(start)
                 source.line(f"ready = tl.where(place >= {first}, ticket - place + {first}, ready)")
-            for inner in map(body.__getitem__, phase):
+            for inner in phase:
                 name, functions[name] = as_function(inner.kernel)
                 first, blocks = number(start), number(inner.blocks)
                 arguments = ", ".join([f"place - {first}", blocks.text, *map(argument, inner.arguments)])
@@ -102,6 +112,6 @@ def _write(step: Loop, body: Mapping[Step, Candidate], target: Target, warps: in
             ]
         for line in lines:
             source.line(line)
-    candidate = source.finish("loop", f"loop of {len(body)} steps w{warps} s{stages}", warps, stages)
+    candidate = source.finish("loop", f"loop of {label} w{warps} s{stages}", warps, stages)
     text = "\n\n".join([*functions.values(), candidate.kernel.text])
     return dataclasses.replace(candidate, kernel=dataclasses.replace(candidate.kernel, text=text))

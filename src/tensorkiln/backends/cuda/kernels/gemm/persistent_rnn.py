@@ -11,9 +11,9 @@ from tensorkiln.backends.cuda.codegen.cxx.unit import Unit
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.ir.counts import is_counted
-from tensorkiln.backends.cuda.ir.index import Var, ceil_div, expr, extents
-from tensorkiln.backends.cuda.ir.loops import Cell, Loop
-from tensorkiln.backends.cuda.ir.scalar import Scalar, loads, node
+from tensorkiln.backends.cuda.ir.index import Var, ceil_div, expr, exprs, extents
+from tensorkiln.backends.cuda.ir.loops import Cell, Loop, state
+from tensorkiln.backends.cuda.ir.scalar import Scalar, load, loads, node
 from tensorkiln.backends.cuda.ir.steps import Store
 from tensorkiln.backends.cuda.ir.storage import round_up
 from tensorkiln.backends.cuda.targets import Target
@@ -110,7 +110,7 @@ def _members(step: Loop, cell: Cell, arguments: Arguments) -> list[str]:
     places = {axis: expr(Var(name, axis.extent)) for axis, name in zip(step.axes, names, strict=True)}
     at = ", ".join(f"int {name}" for name in names)
     outputs = [store.value for store in cell.stores]
-    fetched = {load: f"fetched.x{n}" for n, load in enumerate(loads(*cell.updates, *outputs))}
+    fetched = {each: f"fetched.x{n}" for n, each in enumerate(loads(*cell.updates, *outputs))}
 
     def held(value: Scalar) -> str | None:
         own = {"gate": f"gates[{value.detail}]", "state": f"state[{value.detail}]", "output": "output"}
@@ -130,15 +130,19 @@ def _members(step: Loop, cell: Cell, arguments: Arguments) -> list[str]:
         return function(header, [*body.lines, *lines])
 
     body, states = Body(arguments, places), [f"state[{n}] =" for n in range(len(cell.updates))]
+    initial = [load(buffer, exprs([0, *step.axes])) for buffer in cell.buffers]
+    last = [
+        Store(buffer, exprs([step.trips % 2, *step.axes]), state(n)) for n, buffer in enumerate(cell.buffers)
+    ]
     rows = [body.address(w.stored, body.placed(w.stored.offset(w.index))) for w in cell.weights]
-    fields = " ".join(f"{load.dtype.cxx} {name.removeprefix('fetched.')};" for load, name in fetched.items())
+    fields = " ".join(f"{each.dtype.cxx} {name.removeprefix('fetched.')};" for each, name in fetched.items())
     return [
         f"  struct Fetched {{ {fields} }};",
         function(
             "const void* weights(int direction, int unit, int gate, int depth)",
             [*(f"if (gate == {n}) return {row};" for n, row in enumerate(rows[:-1])), f"return {rows[-1]};"],
         ),
-        assigning(f"void start({at}, float* state)", states, cell.initial, Body(arguments, places)),
+        assigning(f"void start({at}, float* state)", states, initial, Body(arguments, places)),
         assigning(
             f"void fetch({at}, int time, Fetched& fetched)",
             (f"{name} =" for name in fetched.values()),
@@ -152,5 +156,5 @@ def _members(step: Loop, cell: Cell, arguments: Arguments) -> list[str]:
             Body(arguments, places, held),
         ),
         storing(f"void put({at}, int time, float output)", ((store, _OUTPUT) for store in cell.stores)),
-        storing(f"void finish({at}, const float* state)", ((s, s.value) for s in cell.last_stores)),
+        storing(f"void finish({at}, const float* state)", ((store, store.value) for store in last)),
     ]

@@ -170,13 +170,14 @@ def _accumulate(
         down = loop_side(source, f"{name}b", product.depth, step, width, 0)
         left = Tile(source, rows, across, fixed).whole(product.left, zero)
         right = Tile(source, down, columns, fixed).whole(product.right, zero)
-        source.line("acc = " + _instruction(dtype, target).format(left, right))
+        source.line("acc = " + dot_instruction(dtype, target).format(left, right))
 
 
-def _instruction(dtype: DType, target: Target) -> str:
+def dot_instruction(dtype: DType, target: Target, acc: str = "acc") -> str:
+    """The accumulator plus a product, with a field for each operand."""
     if target.arch >= 80:
         option = {DType.INT8: "out_dtype=tl.int32", DType.FLOAT32: 'input_precision="tf32x3"'}.get(dtype, "")
-        return f"tl.dot({{}}, {{}}, acc, {option})"
+        return f"tl.dot({{}}, {{}}, {acc}, {option})"
     # Triton has no tensor cores here, and no integer `dot`. The sums of one K step are exact in FP32.
     product = 'tl.dot({}.to(tl.float32), {}.to(tl.float32), input_precision="ieee")'
-    return f"acc + {product}.to(acc.dtype)"
+    return f"{acc} + {product}.to({acc}.dtype)"

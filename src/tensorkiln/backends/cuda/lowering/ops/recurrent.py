@@ -150,10 +150,9 @@ class _Layer:
             time,
             depth,
             tuple(cast(weights.at(row), self.node.float_type) for row in rows),
-            tuple(read(buffer).at((expr(0), *at)) for buffer in buffers),
+            tuple(buffers),
             tuple(each.at(at) for each in new),
             (Store(y, (self._time(ways, expr(time), at[0]), *at), output.at(at)),),
-            tuple(Store(buffer, (self.steps % 2, *at), state(n)) for n, buffer in enumerate(buffers)),
         )
 
     def _time(self, ways: range, iteration: Expr, way: Expr) -> Expr:
