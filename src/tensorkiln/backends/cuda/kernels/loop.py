@@ -44,7 +44,7 @@ def candidates(step: Loop, target: Target, dims: Mapping[str, int], offers: Offe
     stages = min(
         (each.kernel.stages for phase in phases for each in phase if each.kernel.stages > 1), default=1
     )
-    for count in dict.fromkeys([stages, 1]):
+    for count in dict.fromkeys([stages, min(stages, 2), 1]):  # fewer need less shared memory
         yield _write(step, phases, target, f"{len(phases)} phases", count)
 
 
