@@ -83,6 +83,10 @@ def test_batch_and_length_are_dynamic(gpu):
             assert_same(call(x), on_onnx_runtime(model, x))
 
 
+def test_a_layer_of_one_unit(gpu):
+    agrees(layer("RNN", 1), noise(3, 1, 6), precision="fp16", tolerance=2e-3)
+
+
 def test_the_batch_may_come_first(gpu):
     x, lengths, h, c = inputs_of("LSTM", 5, 3, 2, **BOTH)
     y, *last = on_onnx_runtime(model_of(layer("LSTM", 5, **BOTH), x, lengths, h, c), x, lengths, h, c)

@@ -59,13 +59,22 @@ class Loop(Procedure):
     def outside(self, stored: Stored) -> Stored:
         return self.ports.get(stored, stored)
 
+    def operands(self) -> tuple[Scalar, ...]:
+        """The cell's, which may read what the body has folded or has computed ahead."""
+        if (cell := self.cell) is None:
+            return ()
+        return (*cell.weights, *cell.updates, *(store.value for store in cell.stores))
+
     def loads(self) -> list[Scalar]:
-        return [load for step in self.body.steps for load in step.loads()]
+        return [*super().loads(), *(load for step in self.body.steps for load in step.loads())]
 
     def reads(self) -> list[Stored]:
         own = {stored for step in self.body.steps for stored in step.writes()}
         given = (stored for step in self.body.steps for stored in step.reads() if stored not in own)
-        return list(dict.fromkeys([*map(self.outside, given), *self.updates, *holders([self.trips])]))
+        loaded = (load.stored for load in super().loads())
+        return list(
+            dict.fromkeys([*map(self.outside, given), *loaded, *self.updates, *holders([self.trips])])
+        )
 
     def writes(self) -> list[Stored]:
         written = (self.outside(stored) for step in self.body.steps for stored in step.writes())
