@@ -26,17 +26,24 @@ def state(number: int) -> Scalar:
 class Cell:
     """A loop as each unit of a recurrent layer sees it, which lets a kernel keep the state in registers.
 
-    The loop's axes are the direction, the sample and the unit. `weights` has a load for each gate, along
+    The loop's axes are the direction, the sample and the unit. `weight` is a load for any `gate`, along
     `depth` in whole vectors. At each `time`, `stores` are made and `updates` become the state. Each of
     `buffers` has two places for a state: the first starts with it, and that of `trips % 2` ends with it.
+    `operand` is such a buffer of the hidden state in the type of the weights.
     """
 
     time: Var
     depth: Var
-    weights: tuple[Scalar, ...]
+    gate: Var
+    weight: Scalar
     buffers: tuple[Stored, ...]
+    operand: Stored
     updates: tuple[Scalar, ...]
     stores: tuple[Store, ...]
+
+    @property
+    def gates(self) -> int:
+        return self.gate.extent.usual
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,7 +70,7 @@ class Loop(Procedure):
         """The cell's, which may read what the body has folded or has computed ahead."""
         if (cell := self.cell) is None:
             return ()
-        return (*cell.weights, *cell.updates, *(store.value for store in cell.stores))
+        return (cell.weight, *cell.updates, *(store.value for store in cell.stores))
 
     def loads(self) -> list[Scalar]:
         return [*super().loads(), *(load for step in self.body.steps for load in step.loads())]

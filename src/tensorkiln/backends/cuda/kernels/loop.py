@@ -31,7 +31,9 @@ _FINISHED = 16  # the place of the second counter
 def candidates(step: Loop, target: Target, dims: Mapping[str, int], offers: Offers) -> Iterator[Candidate]:
     """A cell is one phase. Otherwise each step takes the first kernel in Triton that `offers` has for it."""
     if step.cell is not None:
-        time_step = triton_rnn.write(step, step.cell, target, dims)
+        time_step = triton_rnn.write(
+            step, step.cell, triton_rnn.tactic_for(step, step.cell, target, dims), target
+        )
         yield _write(step, [[time_step]], target, time_step.tactic, time_step.kernel.stages)
     plain = dataclasses.replace(target, native="")
     phases = [

@@ -47,16 +47,16 @@ class Tactic:
 
 def tactics(step: Loop, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
     cell = step.cell
-    if cell is None or cell.weights[0].dtype not in HALVES or is_counted(step.trips, step.size):
+    if cell is None or cell.weight.dtype not in HALVES or is_counted(step.trips, step.size):
         return []
     if (
-        target.arch < (75 if cell.weights[0].dtype == DType.FLOAT16 else 80)
+        target.arch < (75 if cell.weight.dtype == DType.FLOAT16 else 80)
         or target.ptx
         or not nvrtc.serves(target)
     ):
         return []
     directions, samples, units = extents(dims, *([axis] for axis in step.axes))
-    gates, costs = len(cell.weights), {}
+    gates, costs = cell.gates, {}
     for cluster in (1, 2, 4, 8) if target.arch >= 90 and target.processors >= _FEWEST_SMS else (1,):
         warps = round_up(math.ceil(units / _UNITS / cluster), max(4 // cluster, 1))
         registers = min(512 // math.ceil(warps / 4) // 8 * 8, 255)
@@ -92,13 +92,13 @@ def write(step: Loop, tactic: Tactic, target: Target) -> Candidate:
         "HELD": tactic.held,
         "DIRECTIONS": directions.usual,
         "UNITS": units.usual,
-        "GATES": len(cell.weights),
+        "GATES": cell.gates,
         "STATES": len(cell.updates),
-        "CONSTANT_WEIGHTS": cell.weights[0].stored.role == "constant",
+        "CONSTANT_WEIGHTS": cell.weight.stored.role == "constant",
     }
-    shared = tactic.shared_bytes(len(cell.weights))
+    shared = tactic.shared_bytes(cell.gates)
     unit = Unit(
-        "persistent_rnn", cell.weights[0].dtype, constants, members, tactic.warps, 1, shared, tactic.cluster
+        "persistent_rnn", cell.weight.dtype, constants, members, tactic.warps, 1, shared, tactic.cluster
     )
     blocks = ceil_div(samples, _SAMPLES) * directions * tactic.cluster
     return unit.candidate(arguments, blocks, str(tactic), target)
@@ -134,13 +134,13 @@ def _members(step: Loop, cell: Cell, arguments: Arguments) -> list[str]:
     last = [
         Store(buffer, exprs([step.trips % 2, *step.axes]), state(n)) for n, buffer in enumerate(cell.buffers)
     ]
-    rows = [body.address(w.stored, body.placed(w.stored.offset(w.index))) for w in cell.weights]
+    row = body.address(cell.weight.stored, body.placed(cell.weight.stored.offset(cell.weight.index)))
     fields = " ".join(f"{each.dtype.cxx} {name.removeprefix('fetched.')};" for each, name in fetched.items())
     return [
         f"  struct Fetched {{ {fields} }};",
         function(
             "const void* weights(int direction, int unit, int gate, int depth)",
-            [*(f"if (gate == {n}) return {row};" for n, row in enumerate(rows[:-1])), f"return {rows[-1]};"],
+            [f"return {row};"],
         ),
         assigning(f"void start({at}, float* state)", states, initial, Body(arguments, places)),
         assigning(

@@ -173,11 +173,11 @@ def _accumulate(
         source.line("acc = " + dot_instruction(dtype, target).format(left, right))
 
 
-def dot_instruction(dtype: DType, target: Target, acc: str = "acc") -> str:
-    """The accumulator plus a product, with a field for each operand."""
+def dot_instruction(dtype: DType, target: Target) -> str:
+    """`acc` plus a product, with a field for each operand."""
     if target.arch >= 80:
         option = {DType.INT8: "out_dtype=tl.int32", DType.FLOAT32: 'input_precision="tf32x3"'}.get(dtype, "")
-        return f"tl.dot({{}}, {{}}, {acc}, {option})"
+        return f"tl.dot({{}}, {{}}, acc, {option})"
     # Triton has no tensor cores here, and no integer `dot`. The sums of one K step are exact in FP32.
     product = 'tl.dot({}.to(tl.float32), {}.to(tl.float32), input_precision="ieee")'
-    return f"{acc} + {product}.to({acc}.dtype)"
+    return f"acc + {product}.to(acc.dtype)"

@@ -118,19 +118,32 @@ class _Layer:
 
         def multiply(h: Tensor, gates: range) -> list[Tensor]:
             own = weights.narrow(1, gates.start * hidden, len(gates) * hidden).narrow(2, 0, hidden)
-            sums = batched(node, h, own.transpose((0, 2, 1)))
+            sums = batched(node, operand if h is before[0] else h, own.transpose((0, 2, 1)))
             return [sums.narrow(2, n * hidden, hidden) for n in range(len(gates))]
 
-        loop = LoopBuilder(node.builder, self.steps, initial)
-        output, *new = self._advance(equations, ways, loop.iteration, loop.state, multiply)
-        loop.carry(new)
+        def with_operand(states: list[Tensor]) -> list[Tensor]:
+            """A second copy of the hidden state, if tensor cores read it in another type."""
+            narrow = states[0].map(lambda value: cast(value, node.float_type))
+            return states if node.float_type == DType.FLOAT32 else [*states, narrow]
+
+        loop = LoopBuilder(node.builder, self.steps, with_operand(initial))
+        before = loop.state[: equations.states]
+        operand = (loop.state[equations.states :] or before)[0]
+        output, *new = self._advance(equations, ways, loop.iteration, before, multiply)
+        loop.carry(with_operand(new))
         if node.wants(0):
             loop.store(output, y, self._time(ways, loop.iteration, expr(output.axes[0])))
         step, _, last = loop.finish(shape)
         if not equations.resets_first:
             cell = self._cell(equations, ways, exprs(step.axes), weights, loop.buffers, y)
             step.cell = cell if node.wants(0) else dataclasses.replace(cell, stores=())
-        return [read(y), *(self._if_active(expr(0), each, zeros, ways, at_start=True) for each in last)]
+        return [
+            read(y),
+            *(
+                self._if_active(expr(0), each, zeros, ways, at_start=True)
+                for each in last[: equations.states]
+            ),
+        ]
 
     def _cell(
         self, equations: Equations, ways: range, at: Index, weights: Tensor, buffers: list[Stored], y: Stored
@@ -145,12 +158,14 @@ class _Layer:
 
         before = [everywhere(state(n)) for n in range(equations.states)]
         output, *new = self._advance(equations, ways, expr(time), before, multiply)
-        rows = ((at[0], at[2] + n * self.hidden, expr(depth)) for n in range(equations.gates))
+        which = Var("gate", expr(equations.gates))
         return Cell(
             time,
             depth,
-            tuple(cast(weights.at(row), self.node.float_type) for row in rows),
-            tuple(buffers),
+            which,
+            cast(weights.at((at[0], expr(which) * self.hidden + at[2], expr(depth))), self.node.float_type),
+            tuple(buffers[: equations.states]),
+            (buffers[equations.states :] or buffers)[0],
             tuple(each.at(at) for each in new),
             (Store(y, (self._time(ways, expr(time), at[0]), *at), output.at(at)),),
         )
