@@ -10,12 +10,13 @@ Parallel Prefix Scan with Decoupled Look-back", 2016).
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tensorkiln.backends.cuda.codegen.kernel import Candidate, Tiles
 from tensorkiln.backends.cuda.codegen.triton.source import Code, Source, as_function
 from tensorkiln.backends.cuda.ir.counts import capacity
-from tensorkiln.backends.cuda.ir.index import Expr, expr, minimum, total
+from tensorkiln.backends.cuda.ir.index import Expr, expr, maximum, minimum, total
 from tensorkiln.backends.cuda.ir.loops import Loop
 from tensorkiln.backends.cuda.ir.steps import Step
 from tensorkiln.backends.cuda.ir.storage import Stored
@@ -63,13 +64,20 @@ def _phases(steps: Sequence[Step]) -> list[list[Step]]:
     return phases
 
 
+def _blocks(phases: Sequence[Sequence[Candidate]], target: Target) -> Expr:
+    """Spare blocks hide the drawing of tickets, but two busy ones on an SM hold up their whole phase."""
+    widths = [capacity(total(each.blocks for each in phase)) for phase in phases]
+    widest = functools.reduce(maximum, widths, expr(target.processors))
+    return minimum(total(widths) * 2, minimum(widest, target.processors * _BLOCKS_FOR_EACH_SM))
+
+
 def _write(
     step: Loop, phases: Sequence[Sequence[Candidate]], target: Target, label: str, stages: int
 ) -> Candidate:
     source, functions = Source(target), {}
     tickets = total(each.blocks for phase in phases for each in phase)
     warps = min(max([_WARPS[0], *(each.kernel.warps for phase in phases for each in phase)]), _WARPS[1])
-    source.grid(minimum(capacity(tickets) * 2, target.processors * _BLOCKS_FOR_EACH_SM))
+    source.grid(_blocks(phases, target))
 
     def number(size: Expr) -> Code:
         return source.assign("tl.full([], {}, tl.int32)", source.integer(size))
