@@ -81,7 +81,7 @@ def normal(node: Node) -> Tensor:
     def drawn(bits: Scalar) -> Scalar:
         radius = apply("sqrt", apply("log", 1.0 - _fraction(bits)) * -2.0)
         unit = radius * apply("cos", _fraction(bits, 1) * math.tau)
-        return unit * node.get("scale", 1.0) + node.get("mean", 0.0)
+        return unit * float(node.get("scale", 1.0)) + float(node.get("mean", 0.0))
 
     return _as_output(node, _bits(node, _shape(node)).map(drawn))
 
