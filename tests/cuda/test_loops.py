@@ -10,7 +10,16 @@ from tensorkiln.backends.cuda.kernels.families import candidates
 from tensorkiln.backends.cuda.pipeline import steps_of
 from tensorkiln.backends.cuda.targets import find_target
 from tensorkiln.engine.errors import BuildError
-from tests.support.gpu import assert_same, model_of, noise, on_onnx_runtime, plan_for, run, running
+from tests.support.gpu import (
+    assert_same,
+    model_of,
+    noise,
+    on_onnx_runtime,
+    plan_for,
+    requantized,
+    run,
+    running,
+)
 
 LOOP_INPUTS = (np.array(0), np.array(True))
 SM_90 = find_target("sm_90")
@@ -156,3 +165,20 @@ def test_a_separable_convolution_in_a_body_stays_in_triton():
     model = model_of(lambda b, start: looped(b, np.array(500), np.array(True), [(start, x)], body), x)
     (*_, loop) = (s for s in steps_of(graph.clean(model), "fp16", SM_90) if isinstance(s, Loop))
     assert next(candidates(loop, SM_90, {})).kernel.language == "triton"
+
+
+@pytest.mark.heavy
+def test_a_body_gets_no_fusion_that_only_cuda_cxx_has():
+    def step(b, h, row):
+        filters, mix = (
+            b("DequantizeLinear", noise(*s, dtype="int8"), 0.01) for s in ((32, 1, 3, 3), (32, 32, 1, 1))
+        )
+        y = b("Conv", requantized(b, b("Add", h, row), 0.1), filters, group=32, pads=[1] * 4)
+        return [b("Conv", requantized(b, y, 0.1), mix)]
+
+    def function(b, h, x):
+        return b("Scan", h, x, body=body_of("body", step, image, image), num_scan_inputs=1)
+
+    image = noise(2, 32, 28, 28)
+    plan = plan_for(graph.clean(model_of(function, image, np.stack([image] * 2))), "int8", target="sm_90")
+    assert any(task.launches[0].tactic.startswith("loop") for task in plan.segments[0].tasks)

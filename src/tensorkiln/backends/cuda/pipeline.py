@@ -195,8 +195,7 @@ def _lower(
     dump.stage("lower.ir.txt", text)
     for run_pass in (each for each in PASSES if not (frugal and each is fuse_siblings)):
         for program in [each for outer in programs for each in with_bodies(outer)]:
-            if program in programs or run_pass is not fuse_depthwise:  # a loop's kernel is all Triton
-                run_pass(program, gpu)
+            run_pass(program, gpu if program in programs else gpu.triton_only)
         dump.stage(f"{run_pass.__name__}.ir.txt", text)
     return _Lowered(
         dimensions, parts, {each: fit_arena(each, dimensions, options.workspace) for each in programs}

@@ -36,6 +36,11 @@ class Target:
         return PTX_TARGET if self.ptx else f"sm_{self.arch}"
 
     @property
+    def triton_only(self) -> Target:
+        """For the body of a loop, whose kernels become functions of one in Triton."""
+        return replace(self, native="")
+
+    @property
     def early_start(self) -> bool:
         """Whether a kernel can start while the one before it still runs."""
         return self.arch >= 90

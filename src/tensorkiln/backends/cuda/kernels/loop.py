@@ -36,7 +36,7 @@ def candidates(step: Loop, target: Target, dims: Mapping[str, int], offers: Offe
             step, step.cell, triton_rnn.tactic_for(step, step.cell, target, dims), target
         )
         yield _write(step, [[time_step]], target, time_step.tactic, time_step.kernel.stages)
-    plain = dataclasses.replace(target, native="")
+    plain = target.triton_only
     phases = [
         [
             next(each for each in offers(inner, plain, dims) if each.kernel.language == "triton")
