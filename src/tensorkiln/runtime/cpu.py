@@ -142,6 +142,10 @@ class _Session:
         options.log_severity_level = 4
         options.intra_op_num_threads = threads or _default_threads()
         options.enable_cpu_mem_arena = keeps_memory or not transient
+        if transient:
+            # The default order leaves the branches that observe tensors to the end, so it holds them all.
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_pattern = False  # which takes all the memory a second time
         if trace is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(trace / str(id(self)))
         spinning = "session.intra_op.allow_spinning", "0" if transient else "1"
