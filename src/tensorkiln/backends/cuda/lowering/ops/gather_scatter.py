@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tensorkiln.backends.cuda.ir.index import Expr, Index, expr, exprs, flatten, never_negative, product
+from tensorkiln.backends.cuda.ir.index import (
+    Expr,
+    Index,
+    expr,
+    exprs,
+    flatten,
+    minimum,
+    never_negative,
+    product,
+    unflatten,
+)
 from tensorkiln.backends.cuda.ir.scalar import (
     Scalar,
     apply,
@@ -151,7 +161,8 @@ def columns_to_image(node: Node) -> Tensor:
         return within((*misses, *inside(blocks, tuple(counts))), value, literal(0))
 
     if product(block).number is None:
-        return node.builder.reduce("add", shape, tuple(block), term)
+        taps = minimum(product(block), x.shape[1])  # the bound keeps a guess at their number small
+        return node.builder.reduce("add", shape, (taps,), lambda at, tap: term(at, unflatten(*tap, block)))
     return over_window(node.builder, "add", shape, [size.usual for size in block], term)
 
 
