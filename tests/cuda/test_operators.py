@@ -102,12 +102,14 @@ def test_pools(gpu, op, settings):
 @pytest.mark.parametrize("tactic", [1, 3, 5])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_neighbours_in_a_window_share_their_loads(gpu, tactic, stride):
+    """Too few channels for the depthwise kernel, so it takes the general one."""
+
     def function(b, x):
-        settings = {"pads": [1, 1, 1, 1], "strides": [stride] * 2, "group": 10}
-        return b("Conv", b("Transpose", x, perm=[0, 3, 1, 2]), noise(10, 1, 3, 3), noise(10), **settings)
+        settings = {"pads": [1, 1, 1, 1], "strides": [stride] * 2, "group": 6}
+        return b("Conv", b("Transpose", x, perm=[0, 3, 1, 2]), noise(6, 1, 3, 3), noise(6), **settings)
 
     with nth_tactic(tactic):
-        (task,) = agrees(lambda b, x: b("Transpose", function(b, x), perm=[0, 2, 3, 1]), noise(2, 5, 7, 10))
+        (task,) = agrees(lambda b, x: b("Transpose", function(b, x), perm=[0, 2, 3, 1]), noise(2, 5, 7, 6))
     assert " by " in task.launches[0].tactic or (stride, tactic) == (2, 5)
 
 

@@ -116,7 +116,7 @@ def test_samples_with_objects_join_those_that_are_judged():
 
 def test_squeezed_confidences_are_caught_though_every_detection_holds():
     scores = np.linspace(0, 1, 200, dtype=np.float32)[None]
-    verdict = verdict_of(scores, np.minimum(scores, 0.8 + scores / 100)).with_ap50(1.0)
+    verdict = verdict_of(scores, np.minimum(scores, 0.8 + scores / 100)).with_ap50(1.0, 100)
     assert not verdict.within_limits and "confidence lost" in verdict.describe()
 
 
@@ -130,11 +130,18 @@ def test_one_stray_score_that_changes_no_detection_moves_no_layer():
     scores = np.linspace(0.01, 0.8, 2000, dtype=np.float32)[None]
     verdict = verdict_of(scores, np.where(scores == scores.min(), 0.7, scores))
     assert not verdict.within_limits
-    assert verdict.with_ap50(1.0).on_aim
-    assert not verdict.with_ap50(1.0).against(0.5).within_limits
+    assert verdict.with_ap50(1.0, 100).on_aim
+    assert not verdict.with_ap50(1.0, 100).against(0.5).within_limits
 
 
 def test_scores_that_are_all_far_off_are_caught_though_every_detection_holds():
     scores = np.linspace(0.01, 0.8, 2000, dtype=np.float32)[None]
-    verdict = verdict_of(scores, scores / 2).with_ap50(1.0)
+    verdict = verdict_of(scores, scores / 2).with_ap50(1.0, 100)
     assert not verdict.within_limits and "typical score error" in verdict.describe()
+
+
+def test_too_few_objects_cannot_show_that_the_aim_is_met():
+    scores = np.linspace(0.01, 0.8, 2000, dtype=np.float32)[None]
+    verdict = verdict_of(scores, scores + 0.04)
+    assert verdict.with_ap50(1.0, 50).on_aim
+    assert verdict.with_ap50(1.0, 49).within_limits and not verdict.with_ap50(1.0, 49).on_aim

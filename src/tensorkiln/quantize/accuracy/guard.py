@@ -144,6 +144,8 @@ class Guard:
         units = self._affordable(moved)
         self.refine(tried := moved.union(*units))
         verdict = self.verdict(tried)
+        if verdict.on_aim and verdict.is_coarse:
+            return tried  # a search for fewer would stop wherever chance flatters it
         if verdict.on_aim:
             return self._fewest(units, moved, lambda layers: self.verdict(layers).on_aim)
         pays = verdict.within_limits and verdict.noise < _WORTH_MOVING * self.verdict(moved).noise

@@ -117,6 +117,7 @@ class Judge:
 
     def _verdicts(self, model: ir.Model, trials: Sequence[Feeds], samples: int | None) -> Iterator[Verdict]:
         head, wanted = None if samples else self._head, samples or len(self.judged)
+        objects = count_objects(self._objects)
         runs = self._runs[: 1 + bisect.bisect_left(list(itertools.accumulate(map(len, self._runs))), wanted)]
         cases = (
             (trial, next(self._samples.groups(members)), truth)
@@ -140,7 +141,7 @@ class Judge:
                         for tally, more in zip(tallies, own, strict=True):
                             tally.merge(more)
                     verdict = Verdict([finding for tally in tallies for finding in tally.findings()])
-                    yield verdict.with_ap50(ap50(self._objects, detections)) if head else verdict
+                    yield verdict.with_ap50(ap50(self._objects, detections), objects) if head else verdict
 
     def _record(self, run: Run, judged: Sequence[Sample], spare: Sequence[Sample]) -> list[Result]:
         """Keeps FP32's results. Returns the detections that they give once they are rounded to FP16."""

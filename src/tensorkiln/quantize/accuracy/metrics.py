@@ -87,23 +87,32 @@ class Verdict:
         return all(finding.value <= finding.budget.limit for finding in self.findings)
 
     @property
+    def is_coarse(self) -> bool:
+        """Whether it rests on AP50, which moves in steps that are much like chance."""
+        return any(finding.budget == _DETECTIONS for finding in self.findings)
+
+    @property
     def loses_rare_values(self) -> bool:
         """Such a loss may show in just one of the samples."""
         return any(f.budget in (_CONFIDENCE, _PEAK) and f.value > f.budget.limit for f in self.findings)
 
-    def with_ap50(self, ap50: float) -> Verdict:
+    def with_ap50(self, ap50: float, objects: int) -> Verdict:
         """Adds the detections' measure. Most scores decide no detection, so theirs becomes a backstop.
 
         That bounds their typical error. The largest grows with the number of samples, and is often that
         of a class in a cell with no object.
         If scores and boxes meet their own aims, only ties can have changed a detection, and that is no loss.
+        Among objects so few that one is more than the aim, AP50 cannot show it met, so scores keep theirs.
         """
         snr = min((finding.snr_db for finding in self.findings), default=_BEST_DB)
         lost = Finding("detections", _TIED_DETECTIONS if self.on_aim else _DETECTIONS, 1 - ap50, snr, 0.0)
+        scores = _REPORTED_SCORES
+        if objects * _DETECTIONS.aim < 1:
+            scores = dataclasses.replace(scores, aim=_BUDGETS["scores"].aim)
         findings = []
         for finding in self.findings:
             if finding.budget == _BUDGETS["scores"]:
-                findings.append(dataclasses.replace(finding, budget=_REPORTED_SCORES))
+                findings.append(dataclasses.replace(finding, budget=scores))
                 findings.append(Finding(finding.part, _TYPICAL_SCORES, finding.typical, finding.snr_db, 0.0))
             else:
                 findings.append(finding)
