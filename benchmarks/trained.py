@@ -13,6 +13,7 @@ import functools
 import multiprocessing
 import os
 import shutil
+import sys
 import tempfile
 import time
 import warnings
@@ -87,14 +88,22 @@ def calibration_list(data, count, path):
 
 
 def _build(model, target, cache, options):
-    """The seconds of each stage."""
+    """The seconds of each stage. Standard error gets each as it starts, for a build that is cut short."""
     marks = [("Starting", time.perf_counter())]
+
+    def progress(stage, done, total):
+        if (stage := stage.partition(":")[0]) != marks[-1][0]:
+            marks.append((stage, time.perf_counter()))
+            print(
+                f"{target.stem}: {stage} at {marks[-1][1] - marks[0][1]:.1f} s", file=sys.stderr, flush=True
+            )
+
     os.environ["TENSORKILN_CACHE"] = str(cache)
     with warnings.catch_warnings(action="ignore"):
         tk.build(
             model,
             save_to=target,
-            progress=lambda stage, done, total: marks.append((stage.partition(":")[0], time.perf_counter())),
+            progress=progress,
             **options,
         )
     stages = collections.Counter()

@@ -65,8 +65,9 @@ def test_every_case_passes_with_the_tactics_for_sm_86():
     [("sm_90", ["sm90_persistent", "sm90_split_k"]), ("sm_75", ["mma_sync"]), ("sm_86", ["mma_sync"])],
 )
 def test_the_cxx_kernels_are_checked(target, kernels):
+    cases = [case for case in CASES if (case.name, case.precision) == ("convolution", "int8")]
     with native_on_host(target), untimed_tuner():
-        assert_passed(results := checks.check_kernels(find_device(0), silent, CASES[:1]))
+        assert_passed(results := checks.check_kernels(find_device(0), silent, cases))
     passed = {result.kernel.partition(":")[0] for result in results if result.status == "ok"}
     assert passed >= {f"{kernel}_int8" for kernel in kernels}
 

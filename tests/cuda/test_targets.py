@@ -115,8 +115,9 @@ def test_a_target_that_needs_a_newer_triton_says_which(monkeypatch):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("case", CASES[:2], ids=lambda case: case.precision)
-def test_hoppers_gemms_hold_none_of_the_paired_arithmetic_that_cuda_12_miscompiles(case, tmp_path):
+@pytest.mark.parametrize("precision", ["int8", "fp16", "bf16", "fp8"])
+def test_hoppers_gemms_hold_none_of_the_paired_arithmetic_that_cuda_12_miscompiles(precision, tmp_path):
+    (case,) = (each for each in CASES if (each.name, each.precision) == ("convolution", precision))
     if nvrtc.find(12) is None:
         pytest.skip("needs the cuda12 extra")
     target = find_target("sm_90", 12)

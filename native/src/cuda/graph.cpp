@@ -69,7 +69,8 @@ void SegmentGraph::point_at(const std::vector<Address>& ports) {
             node.is_stale = node.is_stale || node.values[position] != ports[port];
             node.values[position] = ports[port];
         }
-        for (auto& [position, map] : node.maps) node.pointers[position] = map.pointed_at(node.values[position]);
+        for (auto& [position, map] : node.maps)
+            node.pointers[position] = map.pointed_at(node.values[position]);
     }
 }
 

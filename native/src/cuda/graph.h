@@ -24,7 +24,7 @@ private:
         std::vector<Address> values;
         std::vector<void*> pointers;
         std::vector<std::pair<size_t, size_t>>
-            ports;  // an argument's position, and the port that it points to
+            ports;                          // an argument's position, and the port that it points to
         std::map<size_t, EncodedMap> maps;  // by position: the arguments that are passed as tensor maps
         std::vector<size_t> after;
         bool early_start = false;

@@ -162,7 +162,7 @@ def columns_to_image(node: Node) -> Tensor:
 
     if product(block).number is None:
         taps = minimum(product(block), x.shape[1])  # the bound keeps a guess at their number small
-        return node.builder.reduce("add", shape, (taps,), lambda at, tap: term(at, unflatten(*tap, block)))
+        return node.builder.reduce("add", shape, (taps,), lambda at, tap: term(at, unflatten(tap[0], block)))
     return over_window(node.builder, "add", shape, [size.usual for size in block], term)
 
 
