@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from tensorkiln.backends import cpu
-from tensorkiln.backends.cuda.targets import NEWEST_CUDA, find_target, nearest_target, require_formats
+from tensorkiln.backends.cuda.targets import cuda_version_for, find_target, nearest_target, require_formats
 from tensorkiln.backends.portable import pack_graph, unpack_graph
 from tensorkiln.builder import specs
 from tensorkiln.builder.report import cpu_fallback, with_report
@@ -112,8 +112,9 @@ def with_gpu_plans(
 
     store = TensorStore(data.tensors)
     options = dataclasses.replace(options, precision=data.precision, shapes=_ranges(data))
-    if gpu and gpu.cuda_version < NEWEST_CUDA:
-        options = dataclasses.replace(options, cuda_version=gpu.cuda_version)
+    if gpu:
+        version = cuda_version_for(gpu.cuda_version, options.cuda_version)
+        options = dataclasses.replace(options, cuda_version=version)
     tuned = {target_of(gpu): gpu.index} if gpu and options.tune else {}
     takes_images = Signature(data.inputs, ()).layout is not None
     plans = [

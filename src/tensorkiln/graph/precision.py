@@ -18,6 +18,7 @@ from tensorkiln.graph.quant_params import EIGHT_BITS, WORDS, QuantParams
 from tensorkiln.graph.query import (
     ELEMENTWISE,
     INTEGER_GEMMS,
+    NORMS,
     QDQ,
     RECURRENT,
     RESHAPES,
@@ -50,7 +51,7 @@ _VIEWS = RESHAPES | {"Transpose", "DepthToSpace", "SpaceToDepth"}  # an epilogue
 _FUSED = ELEMENTWISE | _VIEWS | QDQ
 _INDICES = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL)
 _SAMPLERS = ("RoiAlign", "MaxRoiPool", "GridSample", "Resize")  # all inputs but the first are coordinates
-_ROW_READERS = ("LayerNormalization", "RMSNormalization", "Softmax", "LogSoftmax")
+_ROW_READERS = (*NORMS, "Softmax", "LogSoftmax")
 
 
 def keep_fp32(node: ir.Node, reason: str, mark: str = FP32_LAYER) -> None:

@@ -30,6 +30,7 @@ RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 MOVES = RESHAPES | frozenset(
     "Transpose Slice Split Concat Gather DepthToSpace SpaceToDepth Expand Tile".split()  # noqa: SIM905
 )
+NORMS = ("LayerNormalization", "RMSNormalization")
 SHAPE_READERS = frozenset({"Shape", "Size"})
 QDQ = frozenset({"QuantizeLinear", "DequantizeLinear"})
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensorkiln.backends import cuda as cuda_backend
-from tensorkiln.backends.cuda.targets import NEWEST_CUDA, nearest_target
+from tensorkiln.backends.cuda.targets import cuda_version_for, nearest_target
 from tensorkiln.backends.portable import pack_graph, unpack_graph
 from tensorkiln.engine.cpu_plan import OnnxGraph
 from tensorkiln.engine.cuda_plan import CudaPlan
@@ -45,7 +45,7 @@ class BackgroundTuner:
         self._options = BuildOptions(
             shapes=options.shapes,
             targets=[nearest_target(gpu.target, gpu.cuda_version)],
-            cuda_version=gpu.cuda_version if gpu.cuda_version < NEWEST_CUDA else options.cuda_version,
+            cuda_version=cuda_version_for(gpu.cuda_version, options.cuda_version),
             workspace=options.workspace,
         )
         self._worker, self._thread = Worker(unwind=True), ThreadPoolExecutor(1, "tensorkiln-tuning")

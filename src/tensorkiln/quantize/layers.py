@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph.query import (
+    NORMS,
     attribute,
     constant,
     is_float,
@@ -20,8 +21,6 @@ from tensorkiln.graph.query import (
     required,
     weight_axis,
 )
-
-NORMS = ("LayerNormalization", "RMSNormalization")
 
 
 @dataclass(frozen=True)

@@ -116,6 +116,11 @@ def require_formats(target: Target, dtypes: Iterable[DType]) -> None:
         )
 
 
+def cuda_version_for(driver: int, asked: int | None) -> int | None:
+    """An older driver decides, whatever was asked for."""
+    return driver if driver < NEWEST_CUDA else asked
+
+
 def nearest_target(name: str, cuda_version: int = NEWEST_CUDA) -> str:
     """The target for a GPU of this architecture, whose driver has that major version of CUDA.
 

@@ -17,6 +17,7 @@ from tensorkiln.engine.weights import Array
 from tensorkiln.graph.precision import is_fp32
 from tensorkiln.graph.query import (
     ELEMENTWISE,
+    NORMS,
     RESHAPES,
     SHAPE_READERS,
     attribute,
@@ -34,7 +35,7 @@ from tensorkiln.graph.query import (
     scalar,
     variables,
 )
-from tensorkiln.quantize.layers import NORMS, is_normed_shortcut
+from tensorkiln.quantize.layers import is_normed_shortcut
 from tensorkiln.quantize.network import Network
 
 _COMMUTING = ("Relu", "LeakyRelu", "PRelu", "Abs", "Neg", "Identity")
