@@ -11,8 +11,8 @@ from tensorkiln.vision.evaluation.coco import result_rows
 
 _LEAST_AP50 = 0.97
 _LEAST_SHARE = 0.85
-_TRUE_SCORE = 0.25
-_LOWEST_SCORE = 0.05
+TRUE_SCORE = 0.25
+LOWEST_SCORE = 0.05
 _CALIBRATION_IMAGES = 128
 _TEST_IMAGES = 350
 
@@ -27,12 +27,12 @@ MODELS = {
 _OPTIONS = {"yolov8": {"shapes": {"images": (1, 3, 320, 320)}}}
 
 
-def _rows(engine, images, score):
+def detections(engine, images, score):
     results = engine.predict(images, score=score)
     return [row for number, result in enumerate(results) for row in result_rows(result, number)]
 
 
-def _ap50(objects, found, images):
+def ap50_of(objects, found, images):
     """The mean over the classes."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
@@ -69,8 +69,8 @@ def measure(name, data, folder, arguments):
     start = time.perf_counter()
     engine = tk.build(model, calibration=folder / "calibration.txt", **options, **place)
     seconds, share = time.perf_counter() - start, engine.report["int8_mac_fraction"]
-    objects = _rows(tk.build(model, device="cpu", **options), images, _TRUE_SCORE)
-    ap50 = _ap50(objects, _rows(engine, images, _LOWEST_SCORE), len(images))
+    objects = detections(tk.build(model, device="cpu", **options), images, TRUE_SCORE)
+    ap50 = ap50_of(objects, detections(engine, images, LOWEST_SCORE), len(images))
     print(
         f"{name:12} AP50 {ap50:.3f} against {len(objects)} of FP32's detections, {share:.1%} in INT8, "
         f"{len(engine.report['accuracy']['moved_to_float'])} layers moved, built in {seconds:.0f} s",

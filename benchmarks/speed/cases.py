@@ -14,7 +14,7 @@ BATCHES = {
     "mask-rcnn": (6,),
     "espcn-x2": (1,),
     "mobilenet-v2": (128,),
-    "vit-b-16": (32,),
+    "vit-b-16": (1, 64),
     "crnn": (32,),
     "image-decoder": (1,),
     "unet-3d": (1,),
@@ -28,7 +28,7 @@ BATCHES = {
     "bert-base": (1, 64),
     "dinov2-s": (8,),
     "whisper-tiny": (8,),
-    "detr": (8,),
+    "detr": (4,),
 }
 
 

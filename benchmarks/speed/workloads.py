@@ -152,5 +152,5 @@ WORKLOADS = {
     "bert-base": Workload((128,), transformer_networks.bert_base, peer="module", tokens=30522),
     "dinov2-s": Workload((3, 518, 518), transformer_networks.dinov2_small, peer="module"),
     "whisper-tiny": Workload((80, 3000), transformer_networks.whisper_tiny_encoder, peer="module"),
-    "detr": Workload((3, 800, 800), transformer_networks.detr, peer="module"),
+    "detr": Workload((3, 800, 1216), transformer_networks.detr, peer="module"),
 }

@@ -202,7 +202,7 @@ def test_compiling_starts_while_source_is_written_and_then_takes_the_longest(mon
     def texts():
         yield text_of(1)
         assert started.wait(60)
-        yield from (text_of(2, "c++"), text_of(4), text_of(3, "c++"), text_of(4), text_of(1))
+        yield from (text_of(2), text_of(4), text_of(3), text_of(4), text_of(1))
         written.set()
 
     monkeypatch.setattr(compiler, "_compile", compile_one)
@@ -212,7 +212,7 @@ def test_compiling_starts_while_source_is_written_and_then_takes_the_longest(mon
     assert results == {text: f"failure {len(text.text)}" for text in results}
 
 
-@pytest.mark.parametrize(("kernels", "workers"), [(3, 1), (4, 2), (9, 3), (40, 4)])
+@pytest.mark.parametrize(("kernels", "workers"), [(7, 1), (8, 2), (17, 3), (40, 4)])
 def test_workers_are_started_only_for_enough_kernels(monkeypatch, kernels, workers):
     together, lock, running, counts = threading.Barrier(workers), threading.Lock(), set(), []
 
@@ -230,6 +230,14 @@ def test_workers_are_started_only_for_enough_kernels(monkeypatch, kernels, worke
     monkeypatch.setattr(compiler, "_worker_count", lambda: 4)
     assert len(compiler.compile_kernels(map(text_of, range(kernels)), silent)) == kernels
     assert max(counts) == workers
+
+
+def test_a_compiling_worker_imports_nothing_heavy():
+    check = (
+        "import sys, tensorkiln.backends.cuda.compile.nvrtc_process;"
+        "print(*sys.modules.keys() & {'onnx_ir', 'triton', 'onnxruntime', 'cuda'})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", check], text=True).split() == []
 
 
 def test_an_interrupted_build_compiles_nothing_more(monkeypatch):

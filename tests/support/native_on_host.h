@@ -95,14 +95,21 @@ template <class T, int N> struct Vector {
     __builtin_memcpy(all, p, sizeof all);
   }
   void stream(const T* p) { load(p); }
+  void store(T* p, bool wanted) const {
+    if (wanted) require_aligned<sizeof all>(p), __builtin_memcpy(p, all, sizeof all);
+  }
   void clear() { __builtin_memset(all, 0, sizeof all); }
 };
 
 template <class T, int N> T element(const Vector<T, N>& v, int i) { return v.all[i]; }
 template <int N> float real_element(const Vector<int8, N>& v, int i) { return v.all[i]; }
 
+template <class T, int N> void pack(Vector<T, N>& v, const float (&x)[N]) {
+  for (int i = 0; i < N; ++i) v.all[i] = __is_same(T, int8) ? level(x[i]) : x[i];
+}
+
 template <class T, int N> void put(T* p, const float (&x)[N], bool wanted) {
-  if (!wanted) return;
-  require_aligned<N * sizeof(T)>(p);
-  for (int i = 0; i < N; ++i) p[i] = __is_same(T, int8) ? level(x[i]) : x[i];
+  Vector<T, N> v;
+  pack(v, x);
+  v.store(p, wanted);
 }

@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 
 from tensorkiln.backends.cuda.compile import compiler
-from tensorkiln.backends.cuda.kernels.native import headers
+from tensorkiln.backends.cuda.compile.nvrtc import headers
 from tensorkiln.engine.cuda_plan import Kernel
 from tests.support import interpreter
 from tests.support.fake_driver import FakeDriver

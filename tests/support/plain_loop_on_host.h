@@ -40,3 +40,31 @@ template <class S> void run(const S& step) {
         step.finish(batch, m, run, sums, columns, fetched);
       }
 }
+
+template <class S> requires requires { typename S::Next; } void run(const S& step) {
+  typedef typename S::Next Next;
+  Next next{step};
+  for (int m = 0; m < step.tiles() * S::M; ++m) {
+    alignas(16) Vector<typename S::Operand, S::V> runs[S::COLUMN_TILES * S::N / S::V];
+    int run = 0;
+    for (auto& passed : runs) {
+      typename S::Sum sums[2 * S::V];
+      typename S::Columns columns;
+      typename S::Fetched fetched;
+      for (int e = 0; e < 2 * S::V; ++e) sums[e] = product(step, 0, m, run * S::V + e % S::V, e >= S::V);
+      step.columns(0, run, columns);
+      step.fetch(0, m, run, fetched);
+      step.finish(0, m, run++, sums, columns, fetched, passed);
+    }
+    for (int own = 0; own < Next::N / Next::V; ++own) {
+      typename S::Sum sums[Next::V] = {};
+      typename Next::Columns columns;
+      typename Next::Fetched fetched;
+      for (int e = 0; e < Next::V; ++e)
+        for (int k = 0; k < run; ++k) sums[e] += product<S>({runs + k, true}, next.right(0, own * Next::V + e, k / 4, 0, k % 4));
+      next.columns(0, own, columns);
+      next.fetch(0, m, own, fetched);
+      next.finish(0, m, own, sums, columns, fetched);
+    }
+  }
+}

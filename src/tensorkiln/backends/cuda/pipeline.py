@@ -26,6 +26,7 @@ from tensorkiln.backends.cuda.passes.depthwise_fusion import fuse_depthwise
 from tensorkiln.backends.cuda.passes.dual_gemm import fuse_dual_gemms
 from tensorkiln.backends.cuda.passes.epilogue_folding import fold_epilogues
 from tensorkiln.backends.cuda.passes.fusion import alternate_directions, fuse_epilogues
+from tensorkiln.backends.cuda.passes.gemm_chaining import chain_gemms
 from tensorkiln.backends.cuda.passes.memory_planning import Arena, fit_arena, refusal
 from tensorkiln.backends.cuda.passes.pair_fusion import fuse_pairs
 from tensorkiln.backends.cuda.passes.projection_fusion import fuse_projections
@@ -62,6 +63,7 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     fuse_depthwise,
     split_reductions,
     order_rows,
+    chain_gemms,
     alternate_directions,
 )
 _PRECISIONS = {DType.UINT8: DType.INT8} | {dtype: dtype for dtype in PRECISIONS.values()}

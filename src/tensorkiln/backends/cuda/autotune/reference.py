@@ -22,6 +22,7 @@ from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, literal, node, resu
 from tensorkiln.backends.cuda.ir.steps import (
     QK,
     Attention,
+    Chain,
     Depthwise,
     DotProduct,
     Gemm,
@@ -69,13 +70,26 @@ def evaluate(step: Step, dims: Mapping[str, int], data: Mapping[Stored, Array]) 
     None for a step that cannot be evaluated: a procedure, an empty or huge loop, or a large step
     whose stores may collide. Those need every position, since any other could overwrite a sampled one.
     """
+    if not isinstance(step, Chain):
+        return _evaluate(step, dims, data, None)
+    first = dataclasses.replace(
+        step.first, stores=[each for each in step.first.stores if each in step.stores]
+    )
+    own, following = _evaluate(first, dims, data, None), _evaluate(step.second, dims, data, step)
+    return None if own is None or following is None else own + following
+
+
+def _evaluate(
+    step: Step, dims: Mapping[str, int], data: Mapping[Stored, Array], chain: Chain | None
+) -> list[Expected] | None:
+    """`step` may be the second of a `chain`."""
     looked_up = lookups_in(at for store in step.stores for at in store.index)
     collides = bool(looked_up or (isinstance(step, Map) and step.atomic))
     if isinstance(step, Procedure) or (places := _positions(step, dims, every=collides)) is None:
         return None
     with np.errstate(all="ignore"):
         scope = _Scope(dims, data, places, step.row if isinstance(step, Map) else None)
-        scope.values |= _loop_results(step, scope)
+        scope.values |= _chained(chain, scope) if chain else _loop_results(step, scope)
         if isinstance(step, Depthwise) and step.pooled is not None:
             scope.values[step.pooled.value] = _pooled(step, step.pooled.value, scope)
         found = [(store.target, *each) for store in step.stores for each in _stored(step, store, scope)]
@@ -248,15 +262,29 @@ def _loop_results(step: Step, scope: _Scope) -> dict[Scalar, Interval]:
         }
     if isinstance(step, Attention):
         return {result(DType.FLOAT32): _attention(step, scope)}
-    if not isinstance(step, Gemm):
-        return {}
+    return _sums(step, scope, _LOOP) if isinstance(step, Gemm) else {}
+
+
+def _chained(step: Chain, scope: _Scope) -> dict[Scalar, Interval]:
+    """The first GEMM's columns lie along the loop of the second."""
+    first, main = step.first, step.second.main
+    inner = scope.inside(main.depth, _LOOP)
+    places = scope.places | {first.columns[0]: inner.places[main.depth[-1]]}
+    earlier = _Scope(scope.dims, scope.data, places).inside(first.batch, _BATCH)
+    earlier.values |= _sums(first, earlier, _INNER_LOOP)
+    left = earlier.spread(cast(step.link.value, main.left.dtype), first.columns).rounded(main.left.dtype)
+    sums = intervals.dot(left, inner.spread(main.right, main.depth), _LOOP, main.left.dtype)
+    return {result(step.second.accumulator): sums}
+
+
+def _sums(step: Gemm, scope: _Scope, place: int) -> dict[Scalar, Interval]:
     main, left = step.main, step.main.left
     if step.padding and left.op != "load":  # it is a plain 0 where every window lies wholly in the padding
         fill = literal(step.padding, left.dtype)
         main = dataclasses.replace(main, left=within(left.index, left.args[0], fill) if left.args else fill)
     dtype = step.accumulator
     sums = zip((result(dtype), node("side", dtype)), (main, step.side), strict=True)
-    return {name: scope.dot(product, _LOOP) for name, product in sums if product is not None}
+    return {name: scope.dot(product, place) for name, product in sums if product is not None}
 
 
 def _attention(step: Attention, scope: _Scope) -> Interval:

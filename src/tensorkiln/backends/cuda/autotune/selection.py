@@ -174,13 +174,16 @@ def _time(tasks: Sequence[_TuningTask], target: Target, autotuner: Autotuner, pr
                     yield key
 
     def shortlists(keys: Iterable[str]) -> Iterator[KernelText]:
-        gemms = []
-        for task in (alike[key][0] for key in keys):
-            is_gemm = isinstance(task.step, Gemm)
-            gemms += [task] * is_gemm
-            yield from task.write(min(_TIMED[is_gemm], _FEWEST_TIMED))
-        for task in gemms:
+        untuned = {}
+        for key in keys:
+            untuned[key] = task = alike[key][0]
+            yield from task.write(min(_TIMED[isinstance(task.step, Gemm)], _FEWEST_TIMED))
+        for task in (gemms := [task for task in untuned.values() if isinstance(task.step, Gemm)]):
             yield from task.write(min(_TIMED[True], max(_ALL_TIMED // len(gemms), _FEWEST_TIMED)))
+        for key, task in untuned.items():
+            if len(task.shortlist) > 1:
+                progress("Generating kernels", 0, None)
+                autotuner.prepare(key, task.step, task.dims)
 
     def compile_tactics(keys: Iterable[str]) -> dict[KernelText, Kernel | str]:
         return compiler.compile_kernels(shortlists(keys), progress)

@@ -40,6 +40,7 @@ class Autotuner:
         self.gpu_name, self.processors = device.name, device.multiprocessors
         self._index = index
         self._worker = Worker()
+        self._prepared: dict[str, Workload | None] = {}
 
     def close(self) -> None:
         self._worker.close()
@@ -54,6 +55,10 @@ class Autotuner:
         content = cache.recall("timings", key)
         return None if content is None else dict(json.loads(content))
 
+    def prepare(self, key: str, step: Step, dims: Mapping[str, int]) -> None:
+        """Does ahead of `measure` what needs no kernel, so that it can overlap with compiling them."""
+        self._prepared[key] = workload_for(step, dims)
+
     def measure(
         self, key: str, step: Step, compiled: Sequence[tuple[Candidate, Kernel]], dims: Mapping[str, int]
     ) -> dict[str, float] | None:
@@ -61,7 +66,8 @@ class Autotuner:
 
         None, so that the step stays untuned, if the reference cannot evaluate it or the GPU has no room.
         """
-        if (tried := self.try_tactics(step, compiled, dims)) is None:
+        workload = self._prepared.pop(key) if key in self._prepared else workload_for(step, dims)
+        if workload is None or (tried := self.try_tactics(workload, compiled)) is None:
             return None
         times, failures = tried
         if failures:  # nothing is cached, so that the next build says so too
@@ -73,11 +79,9 @@ class Autotuner:
         return times
 
     def try_tactics(
-        self, step: Step, compiled: Sequence[tuple[Candidate, Kernel]], dims: Mapping[str, int]
+        self, workload: Workload, compiled: Sequence[tuple[Candidate, Kernel]]
     ) -> tuple[dict[str, float], dict[str, str]] | None:
         """The microseconds of those that pass, and what is wrong with the others. It uses no cache."""
-        if (workload := workload_for(step, dims)) is None:
-            return None
         times, failures, loaded = {}, {}, False
         for candidate, kernel in compiled:
             operands = None if loaded else list(workload.operands.values())

@@ -13,13 +13,12 @@ import os
 import re
 import threading
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 
 from tensorkiln.backends.cuda.codegen.kernel import KernelText
 from tensorkiln.backends.cuda.compile import cache, nvrtc
 from tensorkiln.backends.cuda.compile.disk_space import require_disk_space
-from tensorkiln.backends.cuda.kernels.native import headers
 from tensorkiln.backends.cuda.targets import triton_versions
 from tensorkiln.engine.cores import usable_cores
 from tensorkiln.engine.cuda_plan import Kernel
@@ -28,7 +27,7 @@ from tensorkiln.engine.progress import Progress
 from tensorkiln.engine.worker import Worker, WorkerError
 
 _COMPILERS = {"triton": f"{__package__}.triton_process", "c++": f"{__package__}.nvrtc_process"}
-_KERNELS_A_WORKER = {"c++": 2, "triton": 4}  # starting one takes about as long as compiling so many
+_KERNELS_A_WORKER = {"c++": 2, "triton": 8}  # starting one takes about as long as compiling so many
 _OTHER_PTXAS = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH")
 _SECONDS = 600
 _IDLE_SECONDS = 20
@@ -45,7 +44,7 @@ def toolchain() -> str:
     ]
     assemblers = [os.environ.get(name) for name in _OTHER_PTXAS]
     compilers = [library.version for library in nvrtc.installed()]
-    return cache.key_of(helpers, triton_versions(), assemblers, headers(), compilers)
+    return cache.key_of(helpers, triton_versions(), assemblers, nvrtc.headers(), compilers)
 
 
 def cuda_version_of(kernel: Kernel) -> int:
@@ -60,9 +59,10 @@ def compile_kernels(texts: Iterable[KernelText], progress: Progress) -> dict[Ker
     Compiling starts with the first text, so `texts` may be a generator that is still writing the others.
     """
     results: dict[KernelText, Kernel | str] = {}
-    with contextlib.closing(_Backlog()) as backlog:
+    with contextlib.ExitStack() as stack:
+        backlogs = {language: stack.enter_context(contextlib.closing(_Backlog())) for language in _COMPILERS}
         for text in texts:
-            if text in results or text in backlog.texts:
+            if text in results or text in (backlog := backlogs[text.language]).texts:
                 continue
             if (content := cache.recall("kernels", cache.key_of(toolchain(), text))) is None:
                 progress("Generating kernels", 0, None)
@@ -70,16 +70,18 @@ def compile_kernels(texts: Iterable[KernelText], progress: Progress) -> dict[Ker
             else:
                 header, _, packed = content.partition(b"\n")
                 results[text] = Kernel(**json.loads(header), cubin=zlib.decompress(packed))
-        for done, (text, result) in enumerate(backlog.finished(), 1):
-            results[text] = result
-            progress("Compiling kernels", done, len(backlog.texts))
+        jobs = [job for backlog in backlogs.values() for job in backlog.jobs]
+        for done, job in enumerate(as_completed(jobs), 1):
+            results.update([job.result()])
+            progress("Compiling kernels", done, len(jobs))
     return results
 
 
 class _Backlog:
     """Compiles the longest waiting text first, so that no slow one is left to run alone at the end.
 
-    It uses one more worker whenever enough kernels have been added to pay for starting it.
+    Its texts are in one language, so that few workers have to import Triton. It uses one more whenever enough
+    kernels have been added to pay for starting it.
     """
 
     def __init__(self) -> None:
@@ -88,7 +90,7 @@ class _Backlog:
         self._lock = threading.Lock()
         self._workers, self._credit = threading.Semaphore(1), 0.0
         self._threads = ThreadPoolExecutor(_worker_count())
-        self._jobs: list[Future[tuple[KernelText, Kernel | str]]] = []
+        self.jobs: list[Future[tuple[KernelText, Kernel | str]]] = []
 
     def add(self, text: KernelText) -> None:
         self.texts.add(text)
@@ -98,16 +100,13 @@ class _Backlog:
         if self._credit >= 1:
             self._credit -= 1
             self._workers.release()
-        self._jobs.append(self._threads.submit(self._compile_longest))
+        self.jobs.append(self._threads.submit(self._compile_longest))
 
     def _compile_longest(self) -> tuple[KernelText, Kernel | str]:
         with self._workers:
             with self._lock:
                 *_, text = heapq.heappop(self._waiting)
             return text, _compile(text)
-
-    def finished(self) -> Iterator[tuple[KernelText, Kernel | str]]:
-        return (job.result() for job in as_completed(self._jobs))
 
     def close(self) -> None:
         """Abandons the texts that no worker has taken yet."""
@@ -122,14 +121,15 @@ def _worker_count() -> int:
 
 
 def _compile(text: KernelText) -> Kernel | str:
-    worker = _idle.take()
+    worker = _idle.take(text.language)
+    library = [nvrtc.find(text.cuda_version)] if text.language == "c++" else []
     try:
-        kernel: Kernel = worker.call(_COMPILERS[text.language], text, seconds=_SECONDS)
+        kernel: Kernel = worker.call(_COMPILERS[text.language], text, *library, seconds=_SECONDS)
     except WorkerError as error:
         require_disk_space(str(error))  # or else a slower tactic would take this one's place
         return str(error)
     finally:
-        _idle.give(worker)
+        _idle.give(worker, text.language)
     header = {name: value for name, value in dataclasses.asdict(kernel).items() if name != "cubin"}
     content = json.dumps(header).encode() + b"\n" + zlib.compress(kernel.cubin)
     cache.remember("kernels", cache.key_of(toolchain(), text), content)
@@ -144,21 +144,22 @@ class _IdleWorkers:
 
     def forget(self) -> None:
         self._lock = threading.Lock()
-        self._timers: dict[Worker, threading.Timer] = {}
+        self._timers: dict[Worker, tuple[str, threading.Timer]] = {}
 
-    def take(self) -> Worker:
+    def take(self, language: str) -> Worker:
         with self._lock:
-            if not self._timers:
+            own = (worker for worker, (spoken, _) in reversed(self._timers.items()) if spoken == language)
+            if (worker := next(own, None)) is None:
                 return Worker(_ENVIRONMENT)
-            worker, timer = self._timers.popitem()
+            _, timer = self._timers.pop(worker)
         timer.cancel()
         return worker
 
-    def give(self, worker: Worker) -> None:
+    def give(self, worker: Worker, language: str) -> None:
         timer = threading.Timer(_IDLE_SECONDS, self._retire, [worker])
         timer.daemon = True
         with self._lock:
-            self._timers[worker] = timer
+            self._timers[worker] = language, timer
         timer.start()
 
     def _retire(self, worker: Worker) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.metadata
+import importlib.resources
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +23,9 @@ class Nvrtc:
     version: tuple[int, ...]
     path: Path
 
-    @functools.cached_property
+    @property
     def _library(self) -> ctypes.CDLL:
-        builtins = self.path.with_name("libnvrtc-builtins.so.{}.{}".format(*self.version))
-        if builtins.exists():  # NVRTC opens it by name, and does not always look beside itself
-            ctypes.CDLL(str(builtins))
-        return ctypes.CDLL(str(self.path))
+        return _loaded(self)
 
     def compile(
         self, text: str, headers: Mapping[str, bytes], options: Sequence[str], part: str = "CUBIN"
@@ -57,6 +55,21 @@ class Nvrtc:
     def _call(self, function: str, *args: object) -> None:
         if status := getattr(self._library, function)(*args):
             raise ValueError(f"{function} failed with status {status}")
+
+
+@functools.cache
+def _loaded(library: Nvrtc) -> ctypes.CDLL:
+    builtins = library.path.with_name("libnvrtc-builtins.so.{}.{}".format(*library.version))
+    if builtins.exists():  # NVRTC opens it by name, and does not always look beside itself
+        ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(str(library.path))
+
+
+@functools.cache
+def headers() -> dict[str, bytes]:
+    """Those of the kernels, by the names with which they include each other."""
+    files = sorted(Path(str(importlib.resources.files("tensorkiln.backends.cuda"))).rglob("*.cuh"))
+    return {file.name: file.read_bytes() for file in files}
 
 
 def find(cuda_version: int) -> Nvrtc | None:

@@ -10,6 +10,7 @@ from tensorkiln.backends.cuda.ir.loops import Loop, with_bodies
 from tensorkiln.backends.cuda.ir.scalar import Scalar, walk
 from tensorkiln.backends.cuda.ir.steps import (
     Attention,
+    Chain,
     DotProduct,
     Gemm,
     Map,
@@ -29,7 +30,8 @@ _LONGEST_INLINE = 60
 def format_program(program: Program) -> str:
     """The buffers, the conditions on sizes, and the steps in order. Equal programs give equal text."""
     steps = (step for each in with_bodies(program) for step in each.steps)
-    used = (stored for step in steps for stored in step.reads() + step.writes())
+    parts = (each for step in steps for each in ((step.first, step) if isinstance(step, Chain) else (step,)))
+    used = (stored for step in parts for stored in step.reads() + step.writes())
     names = _buffer_names([*program.inputs, *used, *program.outputs])
     lines = ["buffers:", *(f"  {name}: {_buffer(stored)}" for stored, name in names.items())]
     if program.conditions:
@@ -93,6 +95,12 @@ class _StepPrinter:
             for inner in step.body.steps:
                 yield f"  {type(inner).__name__}"
                 yield from (f"    {line}" for line in _StepPrinter(inner, self._buffers).lines)
+            return
+        if isinstance(step, Chain):
+            yield from self._body(step.first)
+            kept = "also" if step.link in step.stores else "only"
+            yield f"then, with {self._buffers[step.link.target]} {kept} in registers: {_axes(step.second.axes)}"
+            yield from self._body(step.second)
             return
         yield from self._loop(step)
         assignment = f"atomic {step.atomic}=" if isinstance(step, Map) and step.atomic else "="

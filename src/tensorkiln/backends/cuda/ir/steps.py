@@ -278,6 +278,29 @@ class Separable(Gemm):
 
 
 @dataclass(eq=False, kw_only=True)
+class Chain(Step):
+    """Back-to-back GEMMs over the same rows: the left operand of `second` is what `first` stores by `link`.
+
+    The stores are those of both, less the link if nothing else reads it.
+    """
+
+    takes_epilogue: ClassVar[bool] = False
+
+    first: Gemm
+    second: Gemm
+    link: Store
+
+    def operands(self) -> tuple[Scalar, ...]:
+        return (*self.first.operands(), self.link.value, self.second.main.right)
+
+    def loop(self) -> tuple[Var, ...]:
+        return (*self.first.loop(), *self.second.columns, *self.second.loop())
+
+    def fills_padding(self, store: Store) -> bool:
+        return (self.second if store in self.second.stores else self.first).fills_padding(store)
+
+
+@dataclass(eq=False, kw_only=True)
 class Attention(Step):
     """Fused attention: the sum over `key` of softmax(`score`) × `value`. The scores are never stored.
 

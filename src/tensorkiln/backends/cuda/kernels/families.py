@@ -10,6 +10,7 @@ from tensorkiln.backends.cuda.ir.index import Expr
 from tensorkiln.backends.cuda.ir.loops import Loop
 from tensorkiln.backends.cuda.ir.steps import (
     Attention,
+    Chain,
     Depthwise,
     Gemm,
     Map,
@@ -23,13 +24,14 @@ from tensorkiln.backends.cuda.kernels.attention import dispatch as attention
 from tensorkiln.backends.cuda.kernels.depthwise import dispatch as depthwise
 from tensorkiln.backends.cuda.kernels.depthwise import separable
 from tensorkiln.backends.cuda.kernels.gemm import dispatch as gemm
-from tensorkiln.backends.cuda.kernels.gemm import persistent_rnn
+from tensorkiln.backends.cuda.kernels.gemm import persistent_rnn, sm90_chain
 from tensorkiln.backends.cuda.targets import Target
 
 _FAMILIES = {
     Loop: persistent_rnn,
     Attention: attention,
     Gemm: gemm,
+    Chain: sm90_chain,
     Map: elementwise,
     Reduce: reduction,
     Routine: routines,

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.resources
 from collections.abc import Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -13,12 +10,6 @@ from tensorkiln.backends.cuda.codegen.cxx.expressions import InexpressibleError
 from tensorkiln.backends.cuda.compile import nvrtc
 from tensorkiln.backends.cuda.ir.steps import Step
 from tensorkiln.backends.cuda.targets import Target
-
-
-@functools.cache
-def headers() -> dict[str, bytes]:
-    files = sorted(Path(str(importlib.resources.files(__package__))).rglob("*.cuh"))
-    return {file.name: file.read_bytes() for file in files}
 
 
 def native_tactics(family: ModuleType, step: Step, target: Target, dims: Mapping[str, int]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tensorkiln.backends.cuda.ir.index import recombine
 from tensorkiln.backends.cuda.ir.scalar import cast, rewrite, unproved, walk
-from tensorkiln.backends.cuda.ir.steps import Gemm, Map, Program, Step, Store, readers_and_writers
+from tensorkiln.backends.cuda.ir.steps import Chain, Gemm, Map, Program, Step, Store, readers_and_writers
 from tensorkiln.backends.cuda.ir.storage import Stored, inside
 from tensorkiln.backends.cuda.passes.index_inversion import invert
 from tensorkiln.backends.cuda.targets import Target
@@ -65,12 +65,12 @@ def alternate_directions(program: Program, target: Target) -> None:
     """Each GEMM starts with the rows that were written last, while they are still in the L2 cache."""
     backwards: set[Stored] = set()
     for step in program.steps:
-        if isinstance(step, Gemm):
+        if isinstance(gemm := step.first if isinstance(step, Chain) else step, Gemm):
             inputs = (stored for stored in step.reads() if stored.recipe is None)
-            step.backwards = (
+            gemm.backwards = (
                 max(inputs, key=lambda stored: stored.nbytes.usual, default=None) not in backwards
             )
-            backwards.update(step.writes() if step.backwards else ())
+            backwards.update(step.writes() if gemm.backwards else ())
 
 
 def drop_unused(steps: list[Step]) -> list[Step]:

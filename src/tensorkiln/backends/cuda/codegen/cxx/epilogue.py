@@ -25,10 +25,21 @@ class _Held:
 
 
 class Epilogue:
-    """A run has `width` columns. A vector that is the same in every row is read once for them all."""
+    """A run has `width` columns. A vector that is the same in every row is read once for them all.
 
-    def __init__(self, step: Gemm | Attention | Depthwise, rows: Rows, width: int) -> None:
+    The run of the store `passed` also goes to the caller, and to memory only if it `keeps` that store.
+    """
+
+    def __init__(
+        self,
+        step: Gemm | Attention | Depthwise,
+        rows: Rows,
+        width: int,
+        passed: Store | None = None,
+        keeps: bool = True,
+    ) -> None:
         self._step, self._rows, self.width = step, rows, width
+        self._passed, self._keeps = passed, keeps
         self._count = extent_of(step.columns).usual
         filled = (lanes(stored.dtype) for stored in step.writes() if stored.dtype.is_float)  # with zeros
         self._run = Var("run", expr(round_up(self._count, max(width, 8, *filled)) // width))
@@ -57,6 +68,17 @@ class Epilogue:
     @property
     def has_constant_columns(self) -> bool:
         return all(load.stored.role == "constant" for load, held in self._held.items() if not held.by_row)
+
+    @property
+    def can_pass_on(self) -> bool:
+        """Every thread must then finish its run, even past the last row."""
+        is_held = len(self._held) == len(loads(*self._step.values))
+        return is_held and self._passed is not None and self._stored_as_vector(self._passed) is not None
+
+    @property
+    def kept_bytes(self) -> int:
+        """The size of `Kept`, which holds a run's columns in shared memory."""
+        return round_up(max(4 * self.words(by_row=False), 1), 16) + 16
 
     def words(self, *, by_row: bool) -> int:
         """The registers that hold the vectors of one run."""
@@ -87,6 +109,7 @@ class Epilogue:
         row = [f"int {name.name} = {body.integer(value)};" for name, value in self._rows.names.items()]
         wanted = " & ".join([body.test(unproved(self._rows.limits)), *ends])
         sums = "const Sum* sums, const Columns& c, const Fetched& f"
+        sums += ", Vector<Operand, V>& passed" * (self._passed is not None)
         finish = [*row, f"bool wanted = {wanted};", *self._finish(arguments)]
         members = [
             *self._reader(arguments, [], " & ".join(ends) or "true", by_row=False),
@@ -153,8 +176,12 @@ class Epilogue:
             else:
                 before.append(f"float out{number}[V];")
                 writes.append(f"out{number}[e] = {text};")
-                address = body.address(store.target, access.offset)
-                after.append(f"put({address}, out{number}, wanted & {body.test(access.limits)});")
+                after += [f"pack(passed, out{number});"] * (store is self._passed)
+                if store is not self._passed or self._keeps:
+                    address = body.address(store.target, access.offset)
+                    wanted = f"wanted & {body.test(access.limits)}"
+                    own = f"put({address}, out{number}, {wanted});"
+                    after.append(f"passed.store({address}, {wanted});" if store is self._passed else own)
         if len(self._held) < len(loads(*self._step.values)):
             before.insert(0, "if (!wanted) return;")  # scalar loads are not masked at the tile's edge
         return [

@@ -14,21 +14,22 @@ _ALONG_K = ("chunk", "tap")
 
 def piece_functions(arguments: Arguments, products: Sequence[Operands]) -> list[str]:
     """`left` and `right`, which compute an address from the start."""
-    body = Body(arguments, {})
-
-    def statements(pieces: list[Piece]) -> list[str]:
-        found = (
-            f"{body.address(each.stored, each.offset)}, bool({body.test(each.limits)})" for each in pieces
-        )
-        return _by_chunk(products, list(found))
-
+    left = _statements(arguments, products, [each.left for each in products])
     return [
-        function("Piece left(int batch, int m, int chunk, int lane)", statements([p.left for p in products])),
-        function(
-            "Piece right(int batch, int n, int chunk, int tap, int lane)",
-            statements([p.right for p in products]),
-        ),
+        function("Piece left(int batch, int m, int chunk, int lane)", left),
+        right_function(arguments, products),
     ]
+
+
+def right_function(arguments: Arguments, products: Sequence[Operands]) -> str:
+    right = _statements(arguments, products, [each.right for each in products])
+    return function("Piece right(int batch, int n, int chunk, int tap, int lane)", right)
+
+
+def _statements(arguments: Arguments, products: Sequence[Operands], pieces: list[Piece]) -> list[str]:
+    body = Body(arguments, {})
+    found = [f"{body.address(each.stored, each.offset)}, bool({body.test(each.limits)})" for each in pieces]
+    return _by_chunk(products, found)
 
 
 def hoisted_piece_functions(arguments: Arguments, products: Sequence[Operands]) -> list[str]:

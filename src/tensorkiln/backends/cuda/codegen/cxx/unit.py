@@ -18,7 +18,10 @@ _MAP = "const __grid_constant__ TensorMap"
 
 @dataclass(frozen=True)
 class Unit:
-    """`resident` is how many blocks should fit on one SM, and `cluster` the thread block cluster's size."""
+    """`resident` is how many blocks should fit on one SM, and `cluster` the thread block cluster's size.
+
+    `following` are the members of `Problem::Next`, a second layer with the same parameters.
+    """
 
     header: str
     dtype: DType
@@ -28,6 +31,7 @@ class Unit:
     resident: int
     shared_bytes: int
     cluster: int = 1
+    following: Sequence[str] = ()
 
     def candidate(self, arguments: Arguments, blocks: Expr, tactic: str, target: Target) -> Candidate:
         name, parameters = f"{self.header}_{self.dtype}", arguments.by_name
@@ -40,10 +44,12 @@ class Unit:
             "struct Problem {",
             f"  typedef {'int' if self.dtype == 'int8' else 'float'} Sum;",
             f"  typedef {self.dtype} Operand;",
-            *(f"  static constexpr int {key} = {int(value)};" for key, value in self.constants.items()),
+            *constant_members(self.constants),
             *(f"  {declaration.replace(_MAP, 'const TensorMap*')};" for declaration in declarations),
             *(f"  int {count};" for count in arguments.counts.values()),
             *self.members,
+            *(["  struct Next;", "};", "struct Problem::Next : Problem {"] if self.following else []),
+            *self.following,
             "};",
             f'extern "C" __global__ void __launch_bounds__({32 * self.warps}, {self.resident})',
             *[f"__cluster_dims__({self.cluster})"] * (self.cluster > 1),
@@ -65,6 +71,10 @@ class Unit:
             target.cuda_version,
         )
         return Candidate(text, tuple(parameters.values()), capacity(blocks), tactic)
+
+
+def constant_members(constants: Mapping[str, int]) -> list[str]:
+    return [f"  static constexpr int {key} = {int(value)};" for key, value in constants.items()]
 
 
 def _type_of(argument: Stored | Tiles | Expr) -> str:

@@ -2,40 +2,20 @@
 // operands into ring buffers in shared memory, and consumer warpgroups run the MMAs and the epilogue, so that
 // loads never wait for arithmetic.
 #pragma once
-#include "wgmma.cuh"
+#include "producer.cuh"
 
 template <class S> struct Block {
   static constexpr int RUNS = S::N / (4 * S::V);
   static constexpr bool JOINT = S::TAPS == 1 && !S::RESIDENT;  // both operands share the left ring's barriers
-  typedef Rows<S::LEFT_WIDTH> Left;
-  typedef Rows<S::RIGHT_WIDTH> Right;
-
-  struct alignas(16) Kept {
-    typename S::Columns columns;
-    uint4 gap;  // puts the four that a warp reads at once into different banks
-  };
 
   const S& step;
-  Kept* kept;
+  Kept<S>* kept;
   uint32 left_memory, right_memory;
   Ring<S::LEFT_SLOTS> lefts;
   Ring<S::RIGHT_SLOTS> rights;
 
-  INLINE void copy_left(Tile tile, int chunk) {
-    uint32 to = left_memory + lefts.slot * S::LEFT_BYTES + Left::place(threadIdx.x);
-    int first = threadIdx.x / Left::LANES, lane = threadIdx.x % Left::LANES;
-#pragma unroll S::LEFT_UNROLL
-    for (int row = 0; row < S::LEFT_ROWS; row += Left::PER_PASS, to += 2048)
-      copy<S::PADDING>(to, step.left(tile.batch, tile.m + first + row, chunk, lane));
-  }
-
   INLINE void copy_right(Tile tile, int chunk, int tap, int slot) {
-    uint32 to = right_memory + slot * S::RIGHT_BYTES + Right::place(threadIdx.x);
-    int first = threadIdx.x / Right::LANES, lane = threadIdx.x % Right::LANES;
-    int column = tile.n + column_of<S::V>(first);
-    UNROLL for (int row = 0; row < S::N; row += Right::PER_PASS, to += 2048)
-      if (S::N % Right::PER_PASS == 0 || row + first < S::N)
-        copy<0>(to, step.right(tile.batch, column + column_of<S::V>(row), chunk, tap, lane));
+    copy_right_slot(step, right_memory + slot * S::RIGHT_BYTES, tile, chunk, tap);
   }
 
   INLINE void produce() {
@@ -53,7 +33,7 @@ template <class S> struct Block {
 #pragma unroll 1
       for (int chunk = 0; chunk < step.chunks(); ++chunk) {
         wait(lefts.empty(), lefts.parity ^ 1);
-        copy_left(tile, chunk);
+        copy_left_slot(step, left_memory + lefts.slot * S::LEFT_BYTES, tile, chunk);
         if constexpr (JOINT) copy_right(tile, chunk, 0, lefts.slot);
         publish(lefts.full());
         lefts.advance();
@@ -69,10 +49,6 @@ template <class S> struct Block {
       }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
-  }
-
-  static INLINE void release(uint32 barrier) {
-    if (threadIdx.x % 32 == 0) arrive(barrier);
   }
 
   // One group of MMAs stays in flight, so a slot is released one group late.
@@ -163,7 +139,7 @@ template <class S> INLINE void run(const S& step) {
   if (threadIdx.x < 2 * (S::LEFT_SLOTS + (S::RESIDENT ? 1 : S::RIGHT_SLOTS)))
     start_barrier(barriers + threadIdx.x * 8, threadIdx.x % 2 ? 4 * S::GROUPS : 128);
   __syncthreads();
-  auto kept = (typename Block<S>::Kept*)(memory + (barriers + 512 - start));
+  auto kept = (Kept<S>*)(memory + (barriers + 512 - start));
   Block<S> block{step, kept, left, right, {barriers}, {barriers + S::LEFT_SLOTS * 16}};
   if (threadIdx.x < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(S::COPY_REGISTERS));

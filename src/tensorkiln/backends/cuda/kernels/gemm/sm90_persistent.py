@@ -11,7 +11,6 @@ from tensorkiln.backends.cuda.codegen.cxx.unit import Unit
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.index import extent_of
 from tensorkiln.backends.cuda.ir.steps import Gemm
-from tensorkiln.backends.cuda.ir.storage import round_up
 from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, rings_of
 from tensorkiln.backends.cuda.kernels.gemm.wgmma import Tiling, for_warpgroups, tilings
 from tensorkiln.backends.cuda.kernels.ranking import ranked
@@ -85,6 +84,10 @@ def _with_slots(tactic: Tactic, problem: Problem, target: Target) -> Tactic | No
     )
 
 
+def registers_of(groups: int, gathers: bool) -> tuple[int, int]:
+    return (_GATHERING_REGISTERS if gathers else _REGISTERS)[groups]
+
+
 def _reserved_bytes(tactic: Tactic) -> int:
     return _RESERVED + tactic.n * _KEPT_BYTES
 
@@ -108,8 +111,8 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
     tiled = for_warpgroups(step, tactic)
     epilogue, rings, column_tiles = tiled.epilogue, tiled.rings, tiled.column_tiles
     same_columns = tactic.resident or tiled.keeps_columns(target.processors * tactic.blocks)
-    kept_bytes = (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16) // epilogue.width
-    copying, multiplying = (_GATHERING_REGISTERS if tiled.gathers else _REGISTERS)[tactic.groups]
+    kept_bytes = epilogue.kept_bytes // epilogue.width
+    copying, multiplying = registers_of(tactic.groups, tiled.gathers)
     fetched = epilogue.words(by_row=True) * tactic.slabs * tactic.n // (2 * epilogue.width)
     spare = (
         multiplying - len(step.products) * tactic.slabs * tactic.n // 2 - epilogue.words(by_row=False) - 24

@@ -14,15 +14,10 @@ template <class S> struct Block {
   // A finished run frees its accumulators. Where that makes room, the epilogue reads two runs for each that it finishes.
   static constexpr int STRIDE = sizeof(typename S::Fetched) <= 4 * S::PRODUCTS * S::V ? 2 : 1;
 
-  // Scales and biases wait in shared memory, for two tiles.
-  struct alignas(16) Kept {
-    typename S::Columns columns;
-    uint4 gap;  // puts the four that a warp reads at once into different banks
-  };
-  static_assert(2 * 4 * RUNS * sizeof(Kept) <= S::KEPT_BYTES);
+  static_assert(2 * 4 * RUNS * sizeof(Kept<S>) <= S::KEPT_BYTES);  // for two tiles
 
   const S& step;
-  Kept* kept;
+  Kept<S>* kept;
   uint32 memory;
   Ring<S::SLOTS> ring;
   Ring<2> kepts;
@@ -142,7 +137,7 @@ template <class S> INLINE void run(const S& step) {
   else if (number < 2 * S::SLOTS + 4)
     start_barrier(barriers + number * 8, number % 2 ? 128 * B::SHARERS : 32);
   share_barriers<B::CLUSTER>();
-  B block{step, (typename B::Kept*)(memory + (barriers + 256 - start)), slots, {barriers}, {barriers + S::SLOTS * 16}};
+  B block{step, (Kept<S>*)(memory + (barriers + 256 - start)), slots, {barriers}, {barriers + S::SLOTS * 16}};
   if (threadIdx.x < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(S::COPY_REGISTERS));
     if (threadIdx.x == 0) block.copy_operands();

@@ -16,7 +16,6 @@ from tensorkiln.backends.cuda.codegen.cxx.unit import Unit
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.index import Var, delinearize, expr, extent_of
 from tensorkiln.backends.cuda.ir.steps import Gemm
-from tensorkiln.backends.cuda.ir.storage import round_up
 from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, Tiled
 from tensorkiln.backends.cuda.kernels.gemm.wgmma import instruction, registers
 from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
@@ -137,7 +136,7 @@ def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
     box = tactic.rows // tactic.column_blocks, tactic.n // tactic.row_blocks
     members = [*tiled.members, *map_functions(step, tiled, *box), instruction(step.main.left.dtype, tactic.n)]
     epilogue, arguments, dtype = tiled.epilogue, tiled.arguments, step.main.left.dtype
-    kept = 2 * tactic.n // epilogue.width * (round_up(max(4 * epilogue.words(by_row=False), 1), 16) + 16)
+    kept = 2 * tactic.n // epilogue.width * epilogue.kept_bytes
     slot_bytes = (tactic.rows + len(step.products) * tactic.n) * WIDTH
     slots = min((target.shared_bytes - _RESERVED - kept) // slot_bytes, _MOST_SLOTS)
     copying, multiplying = registers(tactic.groups)

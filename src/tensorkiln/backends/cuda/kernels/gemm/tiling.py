@@ -93,18 +93,21 @@ class Problem:
 class Tiled:
     """A step cut into tiles, each of which takes `split` blocks. A warp has `warp_n` columns.
 
-    Each kernel adds to `members` the functions that find its `operands`.
+    Each kernel adds to `members` the functions that find its `operands`. Given the `epilogue` of a chain's
+    first layer, a tile has all the columns.
     """
 
-    def __init__(self, step: Gemm, tiling: Tile, warp_n: int, split: int = 1) -> None:
+    def __init__(
+        self, step: Gemm, tiling: Tile, warp_n: int, split: int = 1, epilogue: Epilogue | None = None
+    ) -> None:
         self.arguments, halo = Arguments(), halo_of(step) if tiling.halo else None
         rows, self.rings = rows_of(step, halo), rings_of(tiling, halo)
-        self.epilogue = Epilogue.widest(step, rows, warp_n)
+        self.epilogue = epilogue or Epilogue.widest(step, rows, warp_n)
         self.operands = [operands_of(step, each, halo, tiling.width, tiling.n) for each in step.products]
         chunks = [each.chunks for each in self.operands]
         row_tiles = ceil_div(rows.count, tiling.m)
         self.column_tiles = math.ceil(extent_of(step.columns).usual / tiling.n)
-        self.tiles = extent_of(step.batch) * row_tiles * self.column_tiles * split
+        self.tiles = extent_of(step.batch) * row_tiles * (1 if epilogue else self.column_tiles * split)
         self.gathers = not tiling.halo and any(_gathers(step, each.left) for each in step.products)
         self.constants = {
             "M": tiling.m,

@@ -64,6 +64,12 @@ INLINE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: 
 // Waits for all of this warpgroup's groups of MMAs but the last PENDING.
 template <int PENDING> INLINE void wait_for_mmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 
+// The scales and biases of a run of columns, as they wait in shared memory.
+template <class S> struct alignas(16) Kept {
+  typename S::Columns columns;
+  uint4 gap;  // puts the four that a warp reads at once into different banks
+};
+
 template <class S> using Sums = typename S::Sum[S::SLABS][S::N / 2];
 
 // `left` and `right` are addresses in units of 16 bytes. Unless `later`, the first tap overwrites the accumulators.

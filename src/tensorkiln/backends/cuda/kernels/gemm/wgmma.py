@@ -65,16 +65,21 @@ def registers(groups: int, blocks: int = 1) -> tuple[int, int]:
     return min(pool - consumer * groups, 56), consumer
 
 
-def instruction(dtype: DType, n: int) -> str:
-    count = n // 2
+def instruction(dtype: DType, n: int, *, from_registers: bool = False) -> str:
+    """The left operand is in shared memory, or else in four registers, which are never transposed."""
+    count, left = n // 2, [f'"r"(left[{i}])' for i in range(4)] if from_registers else ['"l"(left)']
     (shape, options), kind = _INSTRUCTIONS[dtype], "f" if dtype.is_float else "r"
-    places = ", ".join(f"%{i}" for i in range(count))
+    places, right = ", ".join(f"%{i}" for i in range(count)), count + len(left)
     sums = ", ".join(f'"+{kind}"(d[{i}])' for i in range(count))
-    return f"""  static INLINE void multiply(Sum (&d)[{count}], uint64 left, uint64 right, int add) {{
-    asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{count + 2}, 0;"
+    taken, first = "uint64 left", f"%{count}"
+    if from_registers:
+        taken, options = "const uint32* left", options.removesuffix(", 0")
+        first = f"{{{', '.join(f'%{i}' for i in range(count, right))}}}"
+    return f"""  static INLINE void multiply(Sum (&d)[{count}], {taken}, uint64 right, int add) {{
+    asm volatile("{{ .reg .pred add; setp.ne.u32 add, %{right + 1}, 0;"
                  "wgmma.mma_async.sync.aligned.m64n{n}{shape} "
-                 "{{{places}}}, %{count}, %{count + 1}, add{options}; }}"
-                 : {sums} : "l"(left), "l"(right), "r"(add));
+                 "{{{places}}}, {first}, %{right}, add{options}; }}"
+                 : {sums} : {", ".join(left)}, "l"(right), "r"(add));
   }}"""
 
 
