@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 import tensorkiln as tk
-from benchmarks.speed.cases import BATCHES, Case
+from benchmarks.speed.cases import BATCHES, UNTUNED, Case
 from benchmarks.speed.child import Child, ChildError
 from tensorkiln.runtime.cuda import find_device
 
@@ -32,11 +32,16 @@ def parse():
     add("--precision", nargs="*", default=["int8", "fp16"], choices=["int8", "fp8", "fp16", "bf16", "fp32"])
     add("--peers", nargs="*", default=PEERS, choices=PEERS, help="none after the flag skips them")
     add("--untuned", action="store_true", help="take each layer's first tactic")
+    add("--also-untuned", action="store_true", help="time those engines beside the tuned ones")
+    add("--tuners", type=int, default=1, help="how many builds may time their tactics at once")
+    add("--device-only", action="store_true", help="leave out the times of calls from the host")
     add("--profile", action="store_true", help="also time each kernel")
     add("--patience", type=float, default=3600, help="seconds after which only what is ready gets timed")
     add("--folder", type=Path, help="keeps the models and engines; those there are not built again")
     add("--json", type=Path, help="a file for the results, written again after each case")
     options = parser.parse_args()
+    endings = [UNTUNED] if options.untuned else ["", UNTUNED] if options.also_untuned else [""]
+    options.engines = [precision + ending for precision in options.precision for ending in endings]
     options.selection = []
     for text in options.cases or BATCHES:
         name, _, batches = text.partition(":")
@@ -61,7 +66,7 @@ class Run:
     def __init__(self, options, stack):
         self.options, self.stack = options, stack
         self.deadline = START + options.patience
-        self.tuning = threading.Lock()
+        self.tuning = threading.Semaphore(options.tuners)
         self.errors = {}
 
     def prepare(self, case, cores):
@@ -78,7 +83,7 @@ class Run:
         return bench if ready else None
 
     def _built(self, case):
-        return [each for each in self.options.precision if case.engine(each).exists()]
+        return [each for each in self.options.engines if case.engine(each).exists()]
 
     def measure(self, case, child):
         results = {}
@@ -86,7 +91,8 @@ class Run:
             try:
                 with child:
                     deadline = time.monotonic() + MEASURING_SECONDS
-                    results = child.call(deadline, "measure", self._built(case), self.options.profile)
+                    wanted = not self.options.device_only, self.options.profile
+                    results = child.call(deadline, "measure", self._built(case), *wanted)
             except ChildError as error:
                 self._fail(case, "timing", error)
         for name, error in self.errors.get(case, {}).items():
@@ -94,9 +100,8 @@ class Run:
         return _with_ratios(results)
 
     def _build(self, case, cores, written):
-        wanted = [each for each in self.options.precision if not case.engine(each).exists()]
-        calibrate = "int8" in wanted or "fp8" in wanted
-        tune = not self.options.untuned
+        wanted = [each for each in self.options.engines if not case.engine(each).exists()]
+        calibrate = any(name.startswith(("int8", "fp8")) for name in wanted)
         with Child() as child:
             if not (
                 wanted
@@ -105,9 +110,10 @@ class Run:
                 and self._step(child, case, "ranges", "read", case.model, case.sample, case.batch, calibrate)
             ):
                 return
-            for precision in wanted:
-                with self.tuning if tune else contextlib.nullcontext():
-                    self._step(child, case, precision, "build", case.engine(precision), precision, tune)
+            for name in wanted:
+                precision = name.removesuffix(UNTUNED)
+                with self.tuning if name == precision else contextlib.nullcontext():
+                    self._step(child, case, name, "build", case.engine(name), precision, name == precision)
 
     def _step(self, child, case, name, function, *args, grace=0):
         try:
@@ -142,7 +148,7 @@ def _with_ratios(results):
 
 
 def describe(case, name, result):
-    parts = [f"{case!s:18} {name:8}"]
+    parts = [f"{case!s:18} {name:12}"]
     if microseconds := result.get("microseconds"):
         parts.append(f"{microseconds:9.1f} µs {case.batch / microseconds * 1e6:7.0f}/s")
     words = {
@@ -162,7 +168,7 @@ def describe(case, name, result):
         "error": "FAILED: {}",
     }
     parts += [text.format(result[key]) for key, text in words.items() if result.get(key)]
-    parts += ["untuned"] * (result.get("tuned") is False) + ["WRONG"] * (result.get("passed") is False)
+    parts += ["WRONG"] * (result.get("passed") is False)
     return "  ".join(parts)
 
 

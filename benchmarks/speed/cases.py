@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+UNTUNED = "-untuned"  # after a precision, in the name of an engine
 BATCHES = {
     "resnet50": (1, 8, 128),
     "resnet50-uint8": (1, 128),
@@ -51,5 +52,5 @@ class Case:
     def sample(self):
         return self.model.with_suffix(".npy")
 
-    def engine(self, precision):
-        return self.folder / f"{self.name}-{self.batch}-{precision}.kiln"
+    def engine(self, name):
+        return self.folder / f"{self.name}-{self.batch}-{name}.kiln"

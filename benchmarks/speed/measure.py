@@ -11,6 +11,7 @@ import torch
 
 import tensorkiln as tk
 from benchmarks.speed import checks
+from benchmarks.speed.cases import UNTUNED
 from benchmarks.speed.peers import Networks, OutOfTime
 from benchmarks.speed.workloads import WORKLOADS
 
@@ -42,22 +43,23 @@ class Bench:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
-    def run_plans(self, precisions):
-        """Runs each engine's own plan on the CPU, with every rounding that the GPU makes."""
-        for precision in precisions:
-            with tk.load(self.case.engine(precision), device="simulator") as plan:
+    def run_plans(self, names):
+        """Runs each engine's own plan on the CPU, with the GPU's roundings. Tuning changes none of those."""
+        for precision, name in {name.removesuffix(UNTUNED): name for name in names}.items():
+            with tk.load(self.case.engine(name), device="simulator") as plan:
                 self.planned[precision] = [np.array(each) for each in plan.run(self.x.cpu().numpy()).values()]
 
-    def measure(self, precisions, profile):
+    def measure(self, names, calls, profile):
         engines = {}
         self._time(self.timers, 1)  # the peers are on record should a kernel of ours spoil the context
-        for precision in precisions:
-            self._attempt(precision, self._add_engine, engines)
+        for name in names:
+            self._attempt(name, self._add_engine, engines)
         self._time(self.timers, ROUNDS)
-        for precision, engine in engines.items():
-            self._attempt(precision, self._add_call_times, engine)
+        for name, engine in engines.items():
+            if calls:
+                self._attempt(name, self._add_call_times, engine)
             if profile:
-                self._attempt(precision, self._add_profile, engine)
+                self._attempt(name, self._add_profile, engine)
         return self.results
 
     def _attempt(self, name, step, *args):
@@ -73,14 +75,13 @@ class Bench:
         result |= checks.compare(self.workload, "fp16", peer.outputs, self.reference)
         self.timers[kind] = peer.samples
 
-    def _add_engine(self, precision, result, engines):
-        start = time.perf_counter()
-        engine = tk.load(self.case.engine(precision), device="cuda")
+    def _add_engine(self, name, result, engines):
+        start, precision = time.perf_counter(), name.removesuffix(UNTUNED)
+        engine = tk.load(self.case.engine(name), device="cuda")
         report = engine.report
         result |= {
             "load_seconds": round(time.perf_counter() - start, 3),
             **{step: float(seconds) for step, seconds in engine.metadata.items()},
-            "tuned": "tuning_seconds" in engine.metadata,
             "int8_mac_fraction": report["int8_mac_fraction"],
             **({"fp8_mac_fraction": report["fp8_mac_fraction"]} if precision == "fp8" else {}),
             "cpu_layers": sum(layer["device"] == "cpu" for layer in report["layers"]),
@@ -91,10 +92,10 @@ class Bench:
         )
         feeds = {engine.inputs[0].name: self.x}
         if result["cpu_layers"]:  # no single graph to replay, and the copies must count
-            self.timers[precision] = lambda repeats: self._calls(engine, self.x, repeats)
+            self.timers[name] = lambda repeats: self._calls(engine, self.x, repeats)
         else:
-            self.timers[precision] = lambda repeats: engine.executor.samples(feeds, repeats=repeats, warmup=3)
-        engines[precision] = engine
+            self.timers[name] = lambda repeats: engine.executor.samples(feeds, repeats=repeats, warmup=3)
+        engines[name] = engine
 
     def _time(self, timers, rounds):
         """The contenders take turns, so that heat and clocks treat them alike."""

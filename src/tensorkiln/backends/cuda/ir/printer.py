@@ -99,7 +99,8 @@ class _StepPrinter:
         if isinstance(step, Chain):
             yield from self._body(step.first)
             kept = "also" if step.link in step.stores else "only"
-            yield f"then, with {self._buffers[step.link.target]} {kept} in registers: {_axes(step.second.axes)}"
+            yield f"{self._buffers[step.link.target]} is {kept} in registers"
+            yield f"then, axes: {_axes(step.second.axes)}"
             yield from self._body(step.second)
             return
         yield from self._loop(step)

@@ -55,12 +55,12 @@ def _is_plain(step: Step) -> bool:
     ):
         return False
     rights = loads(*(each.right for each in step.products))
-    is_fixed = extent_of(step.columns + step.loop()).number is not None
+    is_fixed = extent_of(step.columns + step.loop()).number is not None and not is_counted(step.size)
     return is_fixed and step.main.left.dtype != DType.FLOAT32 and all(each.stored.recipe for each in rights)
 
 
 def _link(first: Gemm, second: Gemm) -> Store | None:
-    """The store of which each row is the same row of the second's left operand, and serves it as nothing else."""
+    """The store that is the second's left operand, row for row, if they have no other tensor in common."""
     left, (*taps, depth), (column,) = second.main.left, second.main.depth, first.columns
     links = [store for store in first.stores if store.target is left.stored]
     if len(links) != 1 or links[0].limits or left.dtype != first.main.left.dtype or second.side:

@@ -13,6 +13,7 @@ from tensorkiln.backends.cpu import compile_model
 from tensorkiln.backends.cuda import pipeline
 from tensorkiln.backends.cuda.autotune.selection import unusable
 from tensorkiln.backends.cuda.autotune.tuner import Autotuner
+from tensorkiln.backends.cuda.autotune.workload import workload_for
 from tensorkiln.backends.cuda.codegen.kernel import Candidate, KernelText
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.ir.steps import Step
@@ -110,7 +111,8 @@ def _check_tactics(
     """One that a build would pass over is skipped."""
     compiled = [(each, kernels[each.kernel]) for each in tried]
     usable = [(each, k) for each, k in compiled if isinstance(k, Kernel) and not unusable(k, target)]
-    times, failures = tuner.try_tactics(step, usable, {}) or ({}, {})
+    workload = workload_for(step, {})
+    times, failures = (tuner.try_tactics(workload, usable) if workload else None) or ({}, {})
     for candidate, kernel in compiled:
         names = case.name, case.precision, f"{candidate.kernel.name}: {candidate.tactic}"
         if candidate.tactic in times:
