@@ -14,7 +14,7 @@ from tensorkiln.backends.cuda.ir.printer import format_program
 from tensorkiln.backends.cuda.ir.steps import Chain, Program
 from tensorkiln.backends.cuda.passes import gemm_chaining
 from tensorkiln.engine.cuda_plan import Persistence
-from tensorkiln.engine.dtypes import PRECISIONS, DType
+from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.graph.precision import simulate
 from tests.support.gpu import model_of, nth_tactic, on_onnx_runtime, requantized, running, tasks

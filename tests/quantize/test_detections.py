@@ -145,3 +145,30 @@ def test_too_few_objects_cannot_show_that_the_aim_is_met():
     verdict = verdict_of(scores, scores + 0.04)
     assert verdict.with_ap50(1.0, 50).on_aim
     assert verdict.with_ap50(1.0, 49).within_limits and not verdict.with_ap50(1.0, 49).on_aim
+
+
+@pytest.mark.parametrize("head", ["detr", "rt-detr"])
+def test_boxes_from_a_sigmoid_are_not_taken_for_scores(head):
+    net = Net("n", 3, SIDE, SIDE)
+    x = net.relu("r1", net.conv("c1", net.op("Sub", net.x, 0.5), 3, 16, strides=[8, 8]))
+
+    def rows(name, columns):
+        flat = net.op("Reshape", net.conv(name, x, 16, columns, gains=3), [0, columns, -1])
+        return net.op("Transpose", flat, perm=[0, 2, 1])
+
+    model = net.model(logits=rows("classes", 6), boxes=net.op("Sigmoid", rows("places", 4)))
+    measured = {}
+    for row in build(model, DATA, head=head).report["accuracy"]["outputs"]:
+        measured.setdefault(row["output"], set()).add(row["measure"])
+    assert "score error" in measured["logits"] and "relative error" not in measured["logits"]
+    assert "relative error" in measured["boxes"] and "score error" not in measured["boxes"]
+
+
+def test_boxes_of_no_detection_keep_only_their_limit():
+    def verdict(error):
+        tally = Tally(Part("y", "boxes"))
+        tally.add(np.ones((1, 9, 4)), np.full((1, 9, 4), 1 + error))
+        return Verdict(list(tally.findings()))
+
+    assert verdict(0.15).with_ap50(1.0, 100).on_aim and not verdict(0.15).with_ap50(1.0, 49).on_aim
+    assert not verdict(0.25).with_ap50(1.0, 100).within_limits

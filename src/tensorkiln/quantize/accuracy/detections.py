@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tensorkiln.engine.weights import Array
+from tensorkiln.quantize.accuracy.output_parts import Part
 from tensorkiln.quantize.data.samples import Group
 from tensorkiln.vision.boxes import box_iou
 from tensorkiln.vision.heads import Head
@@ -31,6 +32,24 @@ def detect(
             outputs = {key: a.astype(np.float16) if a.dtype.kind == "f" else a for key, a in outputs.items()}
     head = head.with_settings(score=_LOWEST_SCORE, max_boxes=_MOST_BOXES)
     return head.decode(outputs, [size] * len(group.samples))
+
+
+def parts_by_head(head: Head, feeds: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, Part]:
+    """The outputs that hold only boxes, or only the logits of scores. Their values would not tell that.
+
+    A DETR's boxes, for one, come from a sigmoid, and its scores have been through none.
+    """
+    if head.layout.locate is None or (size := Signature(describe(feeds), ()).size) is None:
+        return {}
+    parts = {}
+    for columns in head.locate(outputs, size):
+        for key, array in outputs.items():
+            boxes, scores = (np.may_share_memory(array, view) for view in (columns.boxes, columns.scores))
+            if boxes and not scores and array.shape[-1] == 4:
+                parts[key] = Part(key, "boxes")
+            elif scores and not boxes and columns.activation in ("sigmoid", "softmax"):
+                parts[key] = Part(key, "scores", chances=True, activation=columns.activation)
+    return parts
 
 
 def count_objects(truth: Sequence[Result]) -> int:

@@ -19,7 +19,7 @@ from tensorkiln.engine.progress import warn
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph.edit import with_outputs
 from tensorkiln.graph.query import name
-from tensorkiln.quantize.accuracy.detections import ap50, count_objects, detect
+from tensorkiln.quantize.accuracy.detections import ap50, count_objects, detect, parts_by_head
 from tensorkiln.quantize.accuracy.metrics import Tally, Verdict
 from tensorkiln.quantize.accuracy.output_parts import find_parts, guess_task, judged_tensors
 from tensorkiln.quantize.calibrate.observer import run_group
@@ -77,10 +77,12 @@ class Judge:
                 first = run(feeds)
                 task = guess_task(model.graph, feeds, {key: first[key] for key in self.tensors})
             rounded = self._record(run, judged, spare if self._head else ())
+            known = parts_by_head(self._head, feeds, self._outputs_of(run(feeds))) if self._head else {}
         self.task = task or "detection"
         if count_objects(self._objects) < _FEWEST_OBJECTS or ap50(self._objects, rounded) < _STABLE_AP50:
             self._head = None
-        self.parts = find_parts(model.graph, self.task, feeds, self._truth)
+        guessed = find_parts(model.graph, self.task, feeds, self._truth)
+        self.parts = list(dict.fromkeys(known.get(part.tensor, part) for part in guessed))
 
     @classmethod
     def choosing(
@@ -179,7 +181,10 @@ class Judge:
         """The judged tensors, and the model's outputs."""
         results = run_group(run, group)
         tensors = {key: _thinned(group.real(results[key])) for key in self.tensors}
-        return tensors, {key: results[key] for key in self._outputs}
+        return tensors, self._outputs_of(results)
+
+    def _outputs_of(self, results: Results) -> dict[str, Array]:
+        return {key: results[key] for key in self._outputs}
 
 
 def _thinned(array: Array) -> Array:

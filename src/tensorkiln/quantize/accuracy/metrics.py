@@ -97,23 +97,25 @@ class Verdict:
         return any(f.budget in (_CONFIDENCE, _PEAK) and f.value > f.budget.limit for f in self.findings)
 
     def with_ap50(self, ap50: float, objects: int) -> Verdict:
-        """Adds the detections' measure. Most scores decide no detection, so theirs becomes a backstop.
+        """Adds the detections' measure. Most scores and boxes are of no detection, so theirs become backstops.
 
-        That bounds their typical error. The largest grows with the number of samples, and is often that
+        That bounds the scores' typical error. The largest grows with the number of samples, and is often that
         of a class in a cell with no object.
         If scores and boxes meet their own aims, only ties can have changed a detection, and that is no loss.
-        Among objects so few that one is more than the aim, AP50 cannot show it met, so scores keep theirs.
+        Among objects so few that one is more than the aim, AP50 cannot show it met, so both keep theirs.
         """
         snr = min((finding.snr_db for finding in self.findings), default=_BEST_DB)
         lost = Finding("detections", _TIED_DETECTIONS if self.on_aim else _DETECTIONS, 1 - ap50, snr, 0.0)
-        scores = _REPORTED_SCORES
+        scores, boxes = _REPORTED_SCORES, dataclasses.replace(_BUDGETS["boxes"], aim=_BUDGETS["boxes"].limit)
         if objects * _DETECTIONS.aim < 1:
-            scores = dataclasses.replace(scores, aim=_BUDGETS["scores"].aim)
+            scores, boxes = dataclasses.replace(scores, aim=_BUDGETS["scores"].aim), _BUDGETS["boxes"]
         findings = []
         for finding in self.findings:
             if finding.budget == _BUDGETS["scores"]:
                 findings.append(dataclasses.replace(finding, budget=scores))
                 findings.append(Finding(finding.part, _TYPICAL_SCORES, finding.typical, finding.snr_db, 0.0))
+            elif finding.budget == _BUDGETS["boxes"]:
+                findings.append(dataclasses.replace(finding, budget=boxes))
             else:
                 findings.append(finding)
         return Verdict([*findings, lost])

@@ -26,6 +26,7 @@ from tensorkiln.graph.query import (
     variables,
     with_subgraphs,
 )
+from tensorkiln.vision.heads.columns import activated
 
 Kind: TypeAlias = Literal["values", "boxes", "scores", "classes", "labels", "image", "directions"]
 
@@ -55,6 +56,7 @@ class Part:
     start: int | None = None
     stop: int | None = None
     chances: bool = False  # whether its values are probabilities
+    activation: str = ""  # "sigmoid" or "softmax", which a detector's head applies to make them so
 
     @property
     def label(self) -> str:
@@ -63,6 +65,8 @@ class Part:
         return f"{self.tensor}[{':, ' * self.axis}{self.start}:{self.stop}]"
 
     def of(self, array: Array) -> Array:
+        if self.activation:
+            return activated(array, self.activation)
         return (
             array
             if self.start is None

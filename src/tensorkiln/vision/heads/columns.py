@@ -60,9 +60,7 @@ class Columns:
         )
 
     def _scores(self) -> Array:
-        scores = self.scores
-        if self.activation in ("sigmoid", "softmax"):
-            scores = sigmoid(scores) if self.activation == "sigmoid" else softmax(scores)[:, :-1]
+        scores = activated(self.scores, self.activation)
         if self.objectness is None:
             return scores
         if self.activation == "geometric":
@@ -79,6 +77,13 @@ class Columns:
         if (prototypes := self.prototypes) is None:
             return replace(found, keypoints=extras.reshape(len(extras), *settings["keypoints"]))
         return replace(found, mask=lambda row: np.tensordot(extras[row], prototypes, 1))
+
+
+def activated(scores: Array, activation: str) -> Array:
+    """The classes lie along the last axis."""
+    if activation == "softmax":
+        return softmax(scores)[..., :-1]
+    return sigmoid(scores) if activation == "sigmoid" else scores
 
 
 def detector_of_columns(
