@@ -97,7 +97,7 @@ class Verdict:
         return any(f.budget in (_CONFIDENCE, _PEAK) and f.value > f.budget.limit for f in self.findings)
 
     def with_ap50(self, ap50: float, objects: int) -> Verdict:
-        """Adds the detections' measure. Most scores and boxes are of no detection, so theirs become backstops.
+        """Adds the detections' measure. Most scores and boxes are of none, so theirs become backstops.
 
         That bounds the scores' typical error. The largest grows with the number of samples, and is often that
         of a class in a cell with no object.
