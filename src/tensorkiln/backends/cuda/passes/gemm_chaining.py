@@ -16,7 +16,7 @@ from tensorkiln.backends.cuda.kernels.native import native_tactics
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
-LEAST_SAVED_BYTES = 0
+LEAST_SAVED_BYTES = 8 << 20
 
 
 def chain_gemms(program: Program, target: Target) -> None:
