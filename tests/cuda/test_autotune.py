@@ -15,7 +15,10 @@ from tensorkiln.backends.cuda.autotune import selection, tuner
 from tensorkiln.backends.cuda.autotune.timing_process import Outcome
 from tensorkiln.backends.cuda.codegen.kernel import KernelText
 from tensorkiln.backends.cuda.compile import cache, compiler
+from tensorkiln.backends.cuda.kernels import families
 from tensorkiln.backends.cuda.kernels.gemm import dispatch, triton_gemm
+from tensorkiln.backends.cuda.pipeline import steps_of
+from tensorkiln.backends.cuda.targets import find_target
 from tensorkiln.engine.cuda_plan import Persistence
 from tensorkiln.engine.errors import BuildError, DeviceError, OutOfMemoryError
 from tensorkiln.engine.progress import KilnWarning, silent
@@ -280,3 +283,13 @@ def test_a_worker_outlives_a_crash_and_a_hang(tmp_path, monkeypatch):
         assert worker.call("risky", "print('noise') or 7", seconds=60) == 7
     finally:
         worker.close()
+
+
+def test_layers_that_differ_only_in_their_zero_points_are_tuned_once():
+    def first_kernel(zero):
+        model = int8_layer(Case((1, 32, 9, 9), 32, (3, 3), pads=(1, 1, 1, 1), zero=zero))[0]
+        step = steps_of(model, "int8", target := find_target("sm_90"))[-1]
+        return next(families.candidates(step, target, {})).kernel
+
+    low, high, none = map(first_kernel, (-7, 21, 0))
+    assert low != high and low.outline == high.outline != none.outline

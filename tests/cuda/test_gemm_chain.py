@@ -27,9 +27,9 @@ HOPPER = targets.find_target("sm_90")
 
 @contextlib.contextmanager
 def small_chains():
-    """Small tensors are chained too, on a target with so few SMs that each block loops."""
+    """Layers are chained whether or not that pays, on a target with so few SMs that each block loops."""
     with (
-        mock.patch.object(gemm_chaining, "LEAST_SAVED_BYTES", 0),
+        mock.patch.multiple(gemm_chaining, MOST_MACS_A_BYTE=10**6, LIGHT_WEIGHT_BYTES=10**6),
         mock.patch.object(pipeline, "find_target", lambda *_: dataclasses.replace(HOPPER, processors=2)),
         mock.patch.object(Persistence, "blocks", lambda self, wanted, _: min(wanted, 2 * self.step)),
     ):
@@ -178,5 +178,18 @@ def heavy_weights(make, x):
     ],
 )
 def test_what_is_not_chained(block, precision, target):
-    steps = steps_for(block, precision, (64, 48, 56, 56), targets.find_target(target))
+    with mock.patch.object(gemm_chaining, "MOST_MACS_A_BYTE", 10**6):
+        steps = steps_for(block, precision, (64, 48, 56, 56), targets.find_target(target))
     assert not any(isinstance(step, Chain) for step in steps)
+
+
+def test_a_chain_must_save_enough_traffic_for_its_arithmetic_and_its_weights():
+    def block(make, x):
+        return make.conv(make.layer(make.layer(make.layer(x, 48, 128, 3), 128, 512), 512, 128), 128, 8, 3)
+
+    def count(block, *shape):
+        return sum(isinstance(step, Chain) for step in steps_for(block, "int8", shape))
+
+    assert [count(block, batch, 48, 28, 28) for batch in (1, 64)] == [0, 1]
+    assert count(window_first, 64, 48, 28, 28) == 1
+    assert count(lambda make, x: make.conv(make.layer(x, 48, 64, 5), 64, 21), 64, 48, 28, 28) == 0

@@ -276,3 +276,9 @@ def test_the_search_finds_any_count_in_few_trials(noises):
         tried = []
         found = _first_good(noises, lambda n, answer=answer, tried=tried: tried.append(n) or n >= answer)
         assert found == min(answer, 40) and len(tried) <= 10
+
+
+def test_the_search_may_end_at_a_good_count_near_the_least():
+    tried = []
+    found = _first_good([1.0] * 40, lambda n: tried.append(n) or n >= 13, lambda low, high: high - low < 10)
+    assert 13 <= found < 23 and len(tried) == 2

@@ -1,11 +1,14 @@
 """Calibration and the guard give the same engine on any number of cores, and the same ranges on a GPU."""
 
+import numpy as np
 import pytest
 import threadpoolctl
 
 import tensorkiln as tk
+from tensorkiln.backends.cpu import compile_model
 from tensorkiln.quantize import runner
-from tests.support.gpu import PLACES, place
+from tensorkiln.quantize.bundle import Bundle
+from tests.support.gpu import PLACES, model_of, place
 from tests.support.quantization import build, chain, images
 
 
@@ -58,3 +61,15 @@ def test_an_overflow_on_the_gpu_names_its_sample(slow_cpu):
 def test_little_work_stays_on_the_cpu():
     with place("interpreter"):
         assert on_gpu(chain(), images(5), method="minmax").report["calibration"]["devices"] == ["cpu"]
+
+
+def test_many_small_outputs_come_back_from_a_few():
+    def layers(b, x):
+        return [x := b("Tanh", x), *(b("ReduceMax", b("Add", x, float(n)), [n % 3, 3]) for n in range(40))]
+
+    x = images(20)
+    bundle = Bundle.of(model := model_of(layers, x))
+    wanted, found = compile_model(model)({"x0": x}), bundle.unpack(compile_model(bundle.model)({"x0": x}))
+    assert len(bundle.model.graph.outputs) == 3
+    for key, array in wanted.items():
+        np.testing.assert_array_equal(found[key], array, strict=True)

@@ -92,7 +92,8 @@ def apply_precision(
             options,
             checked_metric(metric) if metric else None,
             samples,
-            Runner(gpu=gpu, shapes=options.shapes, tuner=tuner),
+            Runner(gpu=gpu, shapes=options.shapes),
+            tuner,
             speed,
         )
         with _owning_failures(source, samples):
@@ -140,6 +141,7 @@ class _Job:
     metric: Metric | None
     samples: Samples
     runner: Runner
+    tuner: BackgroundTuner | None
     speed: SpeedCheck | None
 
     def as_given(self, precision: str, quantized: bool) -> PrecisionResult:
@@ -219,9 +221,9 @@ class _Job:
             return use_half(emit(network, calibration.plan, integers, reasons), calibration.extremes, undone)
 
         def tune(moved: Layers) -> Future[Tuned]:
-            assert self.runner.tuner is not None
+            assert self.tuner is not None
             if moved not in tuned:
-                tuned[moved] = self.runner.tuner.submit(guard.model(moved), precision)
+                tuned[moved] = self.tuner.submit(guard.model(moved), precision)
             return tuned[moved]
 
         def for_speed(moved: Layers) -> Layers:
@@ -243,7 +245,7 @@ class _Job:
                 return measuring.verdict(moved).distance <= share
             return share * allowed_drop(guard, options.max_drop) >= guard.baseline - measuring.score(moved)
 
-        if (judge or self.metric) and self.runner.tuner:
+        if (judge or self.metric) and self.tuner:
             tune(frozenset())  # beside the guard, which will change few of its kernels
         if (judge or self.metric) and not within(1, guard, frozenset()):
             # Moving layers to float cannot mend what FP16 itself loses, so that is dealt with first.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 from threadpoolctl import ThreadpoolController
 
@@ -23,8 +24,9 @@ from tensorkiln.engine.memory import available_host_memory
 from tensorkiln.engine.progress import warn
 from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.engine.weights import TensorStore
+from tensorkiln.graph.query import WEIGHTED, op
 from tensorkiln.options import BuildOptions
-from tensorkiln.quantize.background_tuning import BackgroundTuner
+from tensorkiln.quantize.bundle import Bundle
 from tensorkiln.quantize.network import Network
 from tensorkiln.runtime.cuda import CudaExecutor, Device
 from tensorkiln.runtime.overlap import overlapped
@@ -35,10 +37,13 @@ U = TypeVar("U")
 _MOST_LANES = 16  # more would only wait for Python's lock
 _MEMORY_SHARE = 0.25
 _WORK_A_SECOND = 4e10  # of one core, in the unit of `Network.work`
-# For each node of a graph that is compiled for the GPU: the seconds of the compilers, which all cores share,
-# and those of our own Python.
-_COMPILER_SECONDS, _PYTHON_SECONDS = 0.15, 0.01
-_OUTPUT_SECONDS = 5e-5
+_BUSY_CORES = 16  # so many halve each other's rate, since they share the memory's bandwidth
+_PASSES = 2  # a graph that observes or simulates the network reads its tensors so much more often
+# For a GEMM, and for a reduction or a gather: the seconds of our own Python, and those of the compilers,
+# which all cores share. A graph after the first finds most of its kernels in the cache.
+_PYTHON_SECONDS, _COMPILER_SECONDS, _COMPILED_AGAIN = (0.01, 0.004), (0.3, 0.03), 0.25
+_OWN_KERNEL = ("ReduceMin", "ReduceMax", "ReduceSum", "Gather")
+_RUN_SECONDS, _OUTPUT_SECONDS = 0.002, 1e-5
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,6 @@ class Runner:
     work: int = 0
     gpu: Device | None = None
     shapes: Mapping[str, ShapeRange] = field(default_factory=dict)
-    tuner: BackgroundTuner | None = None  # whose timings a run on the GPU must not disturb
     devices: set[str] = field(default_factory=set)  # those that have run a graph
 
     def sized_for(self, network: Network) -> Runner:
@@ -63,10 +67,10 @@ class Runner:
     @contextlib.contextmanager
     def running(self, model: ir.Model, runs: int, *, keeps_memory: bool = True) -> Iterator[Run]:
         """A function that runs `model`, about `runs` times and from any thread. See `compile_model`."""
-        if self._gpu_pays(model, runs) and (executor := self._on_gpu(model)):
+        if self._gpu_pays(model, runs) and (executor := self._on_gpu((bundle := Bundle.of(model)).model)):
             self.devices.add("cuda")
             with contextlib.closing(executor):
-                yield executor.run
+                yield lambda feeds: bundle.unpack(executor.run(feeds))
         else:
             self.devices.add("cpu")
             yield self.on_cpu(model, runs, keeps_memory=keeps_memory, integers=False)
@@ -85,18 +89,19 @@ class Runner:
             yield from overlapped(jobs, self.lanes) if self.lanes > 1 else (job() for job in jobs)
 
     def _gpu_pays(self, model: ir.Model, runs: int) -> bool:
-        """There, kernels have to be compiled first, and a run then costs little but fetching its outputs."""
-        compiling = sum(1 for _ in model.graph.all_nodes()) * (
-            _COMPILER_SECONDS + _PYTHON_SECONDS * self.cores
-        )
-        fetching = len(model.graph.outputs) * _OUTPUT_SECONDS * self.cores
-        return self.gpu is not None and runs * (self.work / _WORK_A_SECOND - fetching) > compiling
+        """There, kernels have to be compiled first, and a run then costs little but its Python."""
+        ops = [op(node) for node in model.graph.all_nodes()]
+        counts = sum(each in WEIGHTED for each in ops), sum(each in _OWN_KERNEL for each in ops)
+        python, compilers = (float(np.dot(counts, each)) for each in (_PYTHON_SECONDS, _COMPILER_SECONDS))
+        compilers *= _COMPILED_AGAIN if "cuda" in self.devices else 1
+        there = python + compilers / self.cores
+        there += runs * (_RUN_SECONDS + len(model.graph.outputs) * _OUTPUT_SECONDS)
+        here = runs * _PASSES * self.work / _WORK_A_SECOND * (1 / self.cores + 1 / _BUSY_CORES)
+        return self.gpu is not None and there < here
 
     def _on_gpu(self, model: ir.Model) -> CudaExecutor | None:
         """In FP32, so that it rounds only where the graph says so, as the CPU does."""
         assert self.gpu is not None
-        if self.tuner:
-            self.tuner.wait()
         store, version = TensorStore(), self.gpu.cuda_version
         options = BuildOptions(precision="fp32", shapes=self.shapes, cuda_version=min(version, NEWEST_CUDA))
         try:

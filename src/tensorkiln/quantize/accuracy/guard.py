@@ -10,6 +10,7 @@ import bisect
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -35,6 +36,7 @@ _HARMLESS = 1.1  # times the noise before
 _ALLOWANCE = 0.15  # of the arithmetic in INT8, and of the time that INT8 saves
 _NEGLIGIBLE = 0.005  # of the noise that is left
 _LEAST_COST = 0.25  # of an average unit's: what a move costs that is tiny, or of no layer
+_SLOW_TRIAL, _NOT_WORTH_A_TRIAL = 3e11, 0.03  # its work, and the share of INT8's gain that it might save
 _RESTORING_WORK = 1e12
 _RESTORING_FAILURES = 8
 _EVEN_ODDS = 0.1  # the weight of all units alike, where the search expects its answer
@@ -190,9 +192,14 @@ class Guard:
     def _fewest(self, units: list[Layers], base: Layers, good: Callable[[Layers], bool]) -> Layers:
         """The shortest run of `units` that will do, less those that turn out not to be needed."""
         noises = dict(self._ranking)
-        count = _first_good([noises[unit] for unit in units], lambda n: good(base.union(*units[:n])))
-        moved = base.union(*units[:count])
         trial = self.network.making + self.network.work * (len(self.judge.judged) if self.judge else 1)
+        costs = [self.network.time_share(unit) for unit in units]
+        count = _first_good(
+            [noises[unit] for unit in units],
+            lambda n: good(base.union(*units[:n])),
+            lambda low, high: trial > _SLOW_TRIAL and sum(costs[low:high]) < _NOT_WORTH_A_TRIAL,
+        )
+        moved = base.union(*units[:count])
         tries, failures = int(_RESTORING_WORK // trial), 0
         if self.metric is not None:  # its work is unknown
             tries = min(tries, _RESTORING_FAILURES)
@@ -238,16 +245,19 @@ class Guard:
         return (verdict.noise for verdict in verdicts)
 
 
-def _first_good(noises: Sequence[float], good: Callable[[int], bool]) -> int:
+def _first_good(
+    noises: Sequence[float], good: Callable[[int], bool], is_near: Callable[[int, int], bool] = operator.eq
+) -> int:
     """The least count of units, from 1, that is good, or else all of them.
 
-    The answer tends to lie where the noise does, so each trial halves that and not the count.
+    The answer tends to lie where the noise does, so each trial halves that and not the count. The search
+    ends early once the least count that may be good `is_near` one that is.
     """
     shares = [max(noise, 0.0) if math.isfinite(noise) else 0.0 for noise in noises]
     total = sum(shares) or 1
     odds = [0.0, *itertools.accumulate(share / total + _EVEN_ODDS / len(shares) for share in shares)]
     low, high = 1, len(noises)
-    while low < high:
+    while low < high and not is_near(low, high):
         tried = bisect.bisect_left(odds, (odds[low - 1] + odds[high]) / 2, low, high - 1)
         low, high = (low, tried) if good(tried) else (tried + 1, high)
-    return low
+    return high

@@ -181,12 +181,15 @@ class Graph:
             self.launch(DEFAULT_STREAM)
             check(cu.cuStreamSynchronize, DEFAULT_STREAM)
 
-    def time(self, repeats: int = 15, warmup: int = 2) -> float:
-        """The median microseconds of a replay, among replays queued back to back."""
+    def samples(self, repeats: int = 15, warmup: int = 2) -> list[float]:
+        """The microseconds of each replay, among replays queued back to back."""
         times = time_repeats(
             self.device, lambda: self.launch(DEFAULT_STREAM), DEFAULT_STREAM, warmup + repeats
         )
-        return statistics.median(times[warmup:])
+        return times[warmup:]
+
+    def time(self, repeats: int = 15, warmup: int = 2) -> float:
+        return statistics.median(self.samples(repeats, warmup))
 
     def close(self) -> None:
         self._calls.clear()

@@ -25,8 +25,8 @@ from tensorkiln.engine.progress import Progress
 _BATCHES = (1, 8, 64)
 _APART = 4  # the factor from one size that has its own tactic to the next
 _TIMED = {True: 18, False: 4}  # tactics that are timed, for a GEMM and for any other step
-# Many distinct GEMMs share this number of tactics, down to 8 each. Those after them gain about 1% together.
-_ALL_TIMED, _FEWEST_TIMED = 450, 8
+# Many distinct GEMMs share this number of tactics, down to 5 each. Those after them gain about 1% together.
+_ALL_TIMED, _FEWEST_TIMED = 200, 5
 _FALLBACKS = 8
 _WAVE = 2  # steps that are tuned between two looks at the deadline
 
@@ -158,7 +158,7 @@ def unusable(compiled: Kernel | str, target: Target) -> str:
 
 
 def _time(tasks: Sequence[_TuningTask], target: Target, autotuner: Autotuner, progress: Progress) -> None:
-    """Steps with the same first candidate are tuned once, and the timings are cached for later builds."""
+    """Steps with alike first candidates are tuned once, and the timings are cached for later builds."""
     alike: dict[str, list[_TuningTask]] = defaultdict(list)
     times: dict[str, dict[str, float] | None] = {}
 

@@ -75,10 +75,13 @@ def answer(index: int, operands: list[Operand] | None, trial: Trial) -> Outcome:
 
 
 def _time(node: Node, length: int, repeats: int) -> float:
-    """A chain hides the graph's launch cost, and uses programmatic dependent launch as an engine does."""
+    """A chain hides the graph's launch cost, and uses programmatic dependent launch as an engine does.
+
+    The fastest replay counts, since calibration or another build may take the GPU during some.
+    """
     chain = [dataclasses.replace(node, after=[step - 1] if step else []) for step in range(length)]
     with Graph(node.function.device, chain) as graph:
-        return max(graph.time(repeats=repeats, warmup=1) / length, 0.01)
+        return max(min(graph.samples(repeats=repeats, warmup=1)) / length, 0.01)
 
 
 def _allocate(device: Device, operands: list[Operand]) -> None:

@@ -48,7 +48,7 @@ class Autotuner:
     def key(self, first: Candidate, dims: Mapping[str, int]) -> str:
         tensors = [each for each in map(_unmapped, first.arguments) if isinstance(each, Stored)]
         sizes = [[size.evaluate(dims) for size in stored.room] for stored in tensors]
-        return cache.key_of(self.gpu_name, toolchain(), _generator(), first.kernel, sizes)
+        return cache.key_of(self.gpu_name, toolchain(), _generator(), first.kernel.outline, sizes)
 
     def recall(self, key: str) -> dict[str, float] | None:
         """The microseconds of each tactic that passed."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from tensorkiln.backends.cuda.ir.index import Expr, expr
 from tensorkiln.backends.cuda.ir.storage import Stored
 from tensorkiln.engine.cuda_plan import Persistence
+
+_NUMBERS = re.compile(r"-?\d+\.\d+|(?:(?<=PADDING = )|(?<=acc = acc \* ))-?[1-9]\d*")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class KernelText:
     shared_bytes: int = 0  # Triton works this out itself
     cuda_version: int = 13  # of the newest tools that may compile it
     ptx: bool = False  # whether to stop at PTX
+
+    @property
+    def outline(self) -> KernelText:
+        """Without the zero points and other numbers that change what it computes, but not how fast."""
+        return replace(self, text=_NUMBERS.sub("#", self.text))
 
     @property
     def nulls(self) -> int:

@@ -16,7 +16,10 @@ from tensorkiln.backends.cuda.kernels.native import native_tactics
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
 
-LEAST_SAVED_BYTES = 8 << 20
+# Measured on an H200. With more arithmetic for each byte saved, the tensor cores are the limit, and two
+# kernels use them better. Every block loads all the weights, which pays for heavy ones only on many rows.
+MOST_MACS_A_BYTE = 256
+LIGHT_WEIGHT_BYTES = 48 << 10
 
 
 def chain_gemms(program: Program, target: Target) -> None:
@@ -36,13 +39,22 @@ def chain_gemms(program: Program, target: Target) -> None:
         assert isinstance(first, Gemm)
         keeps = len(readers[stored]) > 1 or stored.role != "scratch"
         saved = stored.nbytes.usual * (1 if keeps else 2)
-        if saved >= LEAST_SAVED_BYTES and (link := _link(first, second)):
-            found.append((saved, _joined(first, second, link, keeps)))
+        if (link := _link(first, second)) and _pays(
+            chain := _joined(first, second, link, keeps), saved, target
+        ):
+            found.append((saved, chain))
     for _, chain in sorted(found, key=lambda each: -each[0]):
         is_free = chain.first in program.steps and chain.second in program.steps
         if is_free and native_tactics(sm90_chain, chain, target, {}):
             program.steps[program.steps.index(chain.first)] = chain
             program.steps.remove(chain.second)
+
+
+def _pays(chain: Chain, saved: int, target: Target) -> bool:
+    rights = loads(*(each.right for gemm in (chain.first, chain.second) for each in gemm.products))
+    weights = sum(each.stored.nbytes.usual for each in rights)
+    is_light = weights <= max(LIGHT_WEIGHT_BYTES, 2 * saved // target.processors)
+    return is_light and chain.macs.usual <= MOST_MACS_A_BYTE * saved
 
 
 def _is_plain(step: Step) -> bool:

@@ -66,7 +66,7 @@ def _epilogues(step: Chain) -> _Epilogues:
 
 
 def tactics(step: Chain, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    """The most warpgroups first, unless that leaves SMs idle, and then the widest tiles."""
+    """Those that leave the fewest SMs idle come first, and then those with the most columns in their MMAs."""
     problem, epilogues, found = Problem(step.first, dims), _epilogues(step), []
     halo, itemsize = problem.halo is not None, step.link.target.dtype.itemsize
     sizes = [n for n in (128, 64, 32) if problem.columns % n == 0 and n * itemsize % _RUN_BYTES == 0]
@@ -85,7 +85,7 @@ def tactics(step: Chain, target: Target, dims: Mapping[str, int]) -> list[Tactic
             enough = next((a for a in ahead if not 0 < a * each < _ENOUGH_AHEAD), ahead[-1])
             slots = min(slots, max(math.ceil(tiles / target.processors), 2))
             idle = max(target.processors - tiles, 0)
-            found.append((idle, Tactic(**vars(tiling), slots=slots, ahead=enough)))
+            found.append(((idle, -n * groups), Tactic(**vars(tiling), slots=slots, ahead=enough)))
     return [tactic for _, tactic in sorted(found, key=lambda each: each[0])]
 
 
