@@ -38,10 +38,9 @@ _MOST_LANES = 16  # more would only wait for Python's lock
 _MEMORY_SHARE = 0.25
 _WORK_A_SECOND = 4e10  # of one core, in the unit of `Network.work`
 _BUSY_CORES = 16  # so many halve each other's rate, since they share the memory's bandwidth
-_PASSES = 2  # a graph that observes or simulates the network reads its tensors so much more often
 # For a GEMM, and for a reduction or a gather: the seconds of our own Python, and those of the compilers,
 # which all cores share. A graph after the first finds most of its kernels in the cache.
-_PYTHON_SECONDS, _COMPILER_SECONDS, _COMPILED_AGAIN = (0.01, 0.004), (0.3, 0.03), 0.25
+_PYTHON_SECONDS, _COMPILER_SECONDS, _COMPILED_AGAIN = (0.02, 0.012), (0.3, 0.03), 0.5
 _OWN_KERNEL = ("ReduceMin", "ReduceMax", "ReduceSum", "Gather")
 _RUN_SECONDS, _OUTPUT_SECONDS = 0.002, 1e-5
 
@@ -89,15 +88,20 @@ class Runner:
             yield from overlapped(jobs, self.lanes) if self.lanes > 1 else (job() for job in jobs)
 
     def _gpu_pays(self, model: ir.Model, runs: int) -> bool:
-        """There, kernels have to be compiled first, and a run then costs little but its Python."""
+        """There, kernels have to be compiled first, and a run then costs little but its Python.
+
+        A graph with an If stays here, since the GPU would run both branches.
+        """
         ops = [op(node) for node in model.graph.all_nodes()]
+        if self.gpu is None or "If" in ops:
+            return False
         counts = sum(each in WEIGHTED for each in ops), sum(each in _OWN_KERNEL for each in ops)
         python, compilers = (float(np.dot(counts, each)) for each in (_PYTHON_SECONDS, _COMPILER_SECONDS))
         compilers *= _COMPILED_AGAIN if "cuda" in self.devices else 1
         there = python + compilers / self.cores
         there += runs * (_RUN_SECONDS + len(model.graph.outputs) * _OUTPUT_SECONDS)
-        here = runs * _PASSES * self.work / _WORK_A_SECOND * (1 / self.cores + 1 / _BUSY_CORES)
-        return self.gpu is not None and there < here
+        here = runs * self.work / _WORK_A_SECOND * (1 / self.cores + 1 / _BUSY_CORES)
+        return there < here
 
     def _on_gpu(self, model: ir.Model) -> CudaExecutor | None:
         """In FP32, so that it rounds only where the graph says so, as the CPU does."""

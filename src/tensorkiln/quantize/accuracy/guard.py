@@ -194,17 +194,19 @@ class Guard:
         noises = dict(self._ranking)
         trial = self.network.making + self.network.work * (len(self.judge.judged) if self.judge else 1)
         costs = [self.network.time_share(unit) for unit in units]
+        least = _NOT_WORTH_A_TRIAL if trial > _SLOW_TRIAL else -math.inf
         count = _first_good(
             [noises[unit] for unit in units],
             lambda n: good(base.union(*units[:n])),
-            lambda low, high: trial > _SLOW_TRIAL and sum(costs[low:high]) < _NOT_WORTH_A_TRIAL,
+            lambda low, high: sum(costs[low:high]) < least,
         )
         moved = base.union(*units[:count])
         tries, failures = int(_RESTORING_WORK // trial), 0
         if self.metric is not None:  # its work is unknown
             tries = min(tries, _RESTORING_FAILURES)
         if good(moved):
-            for unit in sorted(units[: count - 1], key=self.network.time_share, reverse=True)[:tries]:
+            earlier = (unit for unit, cost in zip(units[: count - 1], costs, strict=False) if cost >= least)
+            for unit in sorted(earlier, key=self.network.time_share, reverse=True)[:tries]:
                 if good(moved - unit):
                     moved -= unit
                 elif (failures := failures + 1) == _RESTORING_FAILURES:

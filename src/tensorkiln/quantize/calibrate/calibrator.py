@@ -38,6 +38,7 @@ from tensorkiln.quantize.runner import Runner
 T = TypeVar("T")
 
 _MOST_FOR_MOMENTS = 256  # samples. The patches are a fixed number, so more would each give only a few
+_RECIPE_WORK, _FEWEST_FOR_RECIPES = 3e11, 16  # in measuring one recipe, and the samples that it still gets
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,10 @@ class Calibrator:
                     dataclasses.replace(storage, ranges=unscaled | storage.ranges | given), inputs
                 )
 
+            some = None if network.is_large else max(int(_RECIPE_WORK // network.work), _FEWEST_FOR_RECIPES)
             report["recipe"] = self._best_recipe(
-                list(recipes), lambda key: judge.measure(emit(network, plan_from(key), placement.layers, {}))
+                list(recipes),
+                lambda key: judge.measure(emit(network, plan_from(key), placement.layers, {}), some),
             )
             fitted.merge(Statistics(held.samples, peaks=held.peaks, exact_scales=held.exact_scales))
             plan = plan_from(report["recipe"])

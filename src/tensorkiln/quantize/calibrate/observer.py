@@ -25,6 +25,7 @@ from tensorkiln.quantize.layers import WeightedLayer
 from tensorkiln.quantize.runner import Runner
 
 _PENDING_RUNS, _PENDING_BYTES = 64, 64 << 20  # whose results wait to be taken in together
+_PROBE_WORK = 3  # times the network's own, since it reads each tensor again for every reduction
 _PIXEL_SCALES = (1 / 255, 1.0)
 
 
@@ -75,7 +76,8 @@ def observing_here(model: ir.Model, watch: Watch, runner: Runner, runs: int) -> 
         watch.tensors if watch.histograms else [],
         [(layer, _patch_count(layer, watch, watch.rows)) for layer in layers],
     )
-    with runner.running(probe.model, runs) as run:
+    probing = dataclasses.replace(runner, work=_PROBE_WORK * runner.work)
+    with probing.running(probe.model, runs) as run:
         yield Observer(model, watch, {layer.name: layer for layer in layers}, probe, run, runner)
 
 

@@ -7,6 +7,8 @@ Inference", 2020).
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -93,17 +95,18 @@ def plan_arena(steps: Sequence[Step], *, side_by_side: bool) -> Arena:
         for stored in (*reads, *step.writes()):
             users[stored] |= 1 << number
 
-    def ends_before(first: Stored, second: Stored) -> bool:
-        return all(not users[first] & ~ancestors[writer] for writer in writers[second])
-
+    # The steps that may not have ended when a tensor is first written.
+    running = {
+        stored: ~functools.reduce(operator.and_, (ancestors[writer] for writer in writers[stored]), -1)
+        for stored in users
+    }
     sizes = {stored: aligned(stored.nbytes.usual) for stored in users if stored.role == "scratch"}
     starts: dict[Stored, int] = {}
     rivals: dict[Stored, list[Stored]] = defaultdict(list)
     for stored in sorted(sizes, key=lambda stored: -sizes[stored]):
         start = 0
-        placed = [
-            other for other in starts if not ends_before(other, stored) and not ends_before(stored, other)
-        ]
+        own, open_steps = users[stored], running[stored]
+        placed = [other for other in starts if users[other] & open_steps and own & running[other]]
         for other in sorted(placed, key=starts.__getitem__):
             if starts[other] < start + sizes[stored]:
                 start = max(start, starts[other] + sizes[other])
