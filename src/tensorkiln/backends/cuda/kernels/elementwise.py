@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.codegen.triton.source import Source
 from tensorkiln.backends.cuda.codegen.triton.tile import Tile, side
-from tensorkiln.backends.cuda.ir.index import Var, extents, highest, power_of_two, tile_count
+from tensorkiln.backends.cuda.ir.index import Var, extent_of, extents, highest, power_of_two, tile_count
 from tensorkiln.backends.cuda.ir.steps import Map
 from tensorkiln.backends.cuda.kernels.access import narrowest, offsets, run_together
 from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
@@ -51,7 +51,20 @@ def _sides(step: Map) -> tuple[tuple[Var, ...], tuple[Var, ...], bool]:
             last = [axis for axis in rows if run_together((axis, across[0]), [offset]) and axis != across[0]]
             last = [axis for axis in last if axis in offset.leaves][:1] + across[:1]
             return (*(axis for axis in rows if axis not in last), *last), columns, True
+    if rows[1:] and step.row is None and not any(padded) and _is_ragged(step, columns):
+        return rows[:1], (*rows[1:], *columns), False
     return rows, columns, False
+
+
+def _is_ragged(step: Map, columns: tuple[Var, ...]) -> bool:
+    """Whether a row is whole vectors, but would be cut into tiles narrower than a cache line.
+
+    A tile then runs on into the next row, unless neighbouring rows are read too.
+    """
+    length, vector = extent_of(columns).number, 16 // narrowest(step)
+    is_cut = length is not None and length % vector == 0 and length & -length < min(length, 4 * vector)
+    varying = [load.stored for load in step.loads() if load.stored.recipe is None]
+    return is_cut and len(varying) == len(set(varying))
 
 
 def tactics(step: Map, target: Target, dims: Mapping[str, int]) -> list[Tactic]:

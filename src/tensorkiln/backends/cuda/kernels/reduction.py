@@ -47,9 +47,11 @@ def tactics(step: Reduce, target: Target, dims: Mapping[str, int]) -> list[Tacti
     areas = [128 * vector, 256 * vector, 512 * vector]
     fit = power_of_two(max(count // target.processors, 1))
     beside = min(power_of_two(inner), max(min(fit, 8 * vector), 2 * vector))  # outputs, where they are across
+    is_large = count * window >= 32 * target.processors * areas[-1]
+    is_aligned = all(at.substitute(dict.fromkeys(step.window, expr(0))) % vector == 0 for at in offsets)
     if not across and window <= areas[0] and count * window >= 8 * target.processors * areas[-1]:
         areas.reverse()  # small tiles of short windows end faster than the GPU can start them
-    elif window * (beside if across else 1) >= areas[-1]:
+    elif window * (beside if across else 1) >= areas[-1] and (is_large if across else is_aligned):
         areas.insert(0, areas.pop(1))  # a block waits for memory once in each pass
     for area in areas:
         if across:
@@ -57,7 +59,7 @@ def tactics(step: Reduce, target: Target, dims: Mapping[str, int]) -> list[Tacti
         else:
             width = min(max(power_of_two(window), 2), area)
             found.append(Tactic(min(area // width, power_of_two(count)), width, True))
-    if window > 32 and count < 8 * 128 * vector * target.processors and found[0].window == 1:
+    if window > 64 and count < 8 * 128 * vector * target.processors and found[0].window == 1:
         found.append(found.pop(0))  # so few threads would have too few loads in flight
     return list(dict.fromkeys(found))
 

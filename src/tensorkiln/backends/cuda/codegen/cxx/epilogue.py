@@ -47,23 +47,36 @@ class Epilogue:
         self._column = expr(self._run) * width + expr(self._element)
         self._places = {**batch_places(step), **rows.places, **delinearize(step.columns, self._column)}
         self._held: dict[Scalar, _Held] = {}
-        self._is_crowded = False  # a load could be a vector, but finds no registers
         for load in loads(*step.values):
             access = self._vector(load.stored.dtype, load, inside(load.index, load.stored.room))
             has_room = self.words(by_row=True) + self.words(by_row=False) < _MOST_HELD_WORDS
-            self._is_crowded |= access is not None and not has_room
             if access is not None and has_room:
                 varies = {leaf for value in (access.offset, *access.limits) for leaf in value.leaves}
                 self._held[load] = _Held(f"h{len(self._held)}", access, not varies.isdisjoint(rows.names))
 
     @classmethod
     def widest(cls, step: Gemm | Attention, rows: Rows, tile_n: int) -> Epilogue:
-        """The epilogue with the widest vector stores. With no vector store, runs have four columns."""
+        """The epilogue with the widest vector stores. With no vector store, runs have four columns.
+
+        Runs of 16 are halved where more accesses are vectors then, as those of a 16-bit tensor may be.
+        """
         width = min(max(lanes(stored.dtype) for stored in step.writes()), tile_n // 4)
         for size in (16, 8, 4, 2):
             if size <= width and any(map((epilogue := cls(step, rows, size))._stored_as_vector, step.stores)):
-                return cls(step, rows, 8) if size == 16 and epilogue._is_crowded else epilogue
+                if (
+                    size == 16
+                    and epilogue._scalars
+                    and (half := cls(step, rows, 8))._scalars < epilogue._scalars
+                ):
+                    return half
+                return epilogue
         return cls(step, rows, min(4, tile_n // 4))
+
+    @property
+    def _scalars(self) -> int:
+        """The loads and stores that take an element at a time."""
+        stores = sum(self._stored_as_vector(store) is None for store in self._step.stores)
+        return stores + len(loads(*self._step.values)) - len(self._held)
 
     @property
     def has_constant_columns(self) -> bool:

@@ -21,6 +21,7 @@ ANY = expr(MOST_ELEMENTS)
 _SIDES = (1, 2, 4, 7, 8)
 _MOST_REGISTERS = 208
 _MOST_HELD_WEIGHTS = 80  # registers
+_CROWDED = 1.35  # with more, the compiler unpacks them again for each line
 _MOST_INSTRUCTIONS = 5000
 _WORDS_AHEAD = 20  # of loads that a thread has in flight
 
@@ -114,6 +115,8 @@ class Patch:
         accesses = (math.prod(self.inputs) + self.area) * lines + weights
         spilled = max(self.registers + self.inputs[1] * self.channels / 2 - 512 / self.warps_at_once, 0)
         instructions = (self.instructions + more) * (1 + spilled / 250)
+        if not self.loops and self.step.taps[0] * self.groups * self.channels > _MOST_HELD_WEIGHTS:
+            instructions *= _CROWDED
         latency = (
             140 * (self.step.taps[0] if self.loops else self.inputs[0] / self.ahead) + 1.45 * instructions
         )

@@ -13,6 +13,7 @@ from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.ir.index import extent_of
 from tensorkiln.backends.cuda.ir.steps import Gemm
 from tensorkiln.backends.cuda.kernels.gemm import (
+    cost_model,
     mma_sync,
     sm90_persistent,
     sm90_split_k,
@@ -43,7 +44,19 @@ _WRITERS = {
 
 
 def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
-    """The kernels' rankings are interleaved, since their cost models cannot be compared closely."""
+    """Best first. On Hopper, a fitted model compares the kernels where a layer fills the GPU."""
+    offered = interleaved_tactics(step, target, dims)
+    return [*cost_model.reranked(own, step, target, dims)] if (own := comparable(offered)) else offered
+
+
+def comparable(offered: list[Tactic]) -> list[cost_model.Tactic]:
+    """The same tactics, or none if the fitted model does not know such a layer."""
+    is_large = bool(offered) and isinstance(offered[0], sm90_persistent.Tactic | sm90_tma.Tactic)
+    return [each for each in offered if not isinstance(each, mma_sync.Tactic)] if is_large else []
+
+
+def interleaved_tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]:
+    """The kernels' own rankings take turns, since their estimates cannot be compared closely."""
     own = _native(_NATIVE[target.native], step, target, dims) if target.native else []
     if own and target.native == "turing":
         return own
