@@ -4,7 +4,7 @@
     python -m benchmarks.cost_model fit times.json [--write]
 
 `benchmarks.speed --folder` leaves suitable engines. `fit` gives the time of each network's large GEMMs over
-their best: by the kernels' own rankings, by weights fitted to the other networks, and by weights fitted to all.
+their best: by the kernels' own rankings, by weights fitted to the other networks, and to all of them.
 """
 
 import argparse

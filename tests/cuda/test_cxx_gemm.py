@@ -27,6 +27,7 @@ SLIDING = {
     "deep taps": Case((1, 144, 6, 7), 24, (5, 5), pads=(2, 2, 2, 2)),
     "narrower than its padding": Case((2, 16, 6, 1), 17, (3, 5), pads=(1, 2, 1, 2)),
     "no padding": Case((2, 64, 6, 7), 130, (2, 3)),
+    "volumes": Case((2, 40, 5, 4, 6), 24, (3, 3, 2), pads=(1, 1, 0, 2, 1, 1), zero=-7),
     "many tiles": Case((5, 64, 13, 14), 64, (3, 3), pads=(1, 1, 1, 1)),
 }
 ALL = {name: case for name, case in (CASES | SLIDING).items() if "depthwise" not in name}
@@ -79,7 +80,7 @@ KINDS = {
 # The layers of `residual_block`. Only the 3×3 one has a halo, and a K that is always long enough to split.
 FIRST, MIDDLE, LAST = "/Conv", "/Conv_1", "/Conv_2"
 BLOCK_LAYERS = dict.fromkeys(KINDS) | {kind: [MIDDLE] for kind in ("halo", "split-k", "ampere halo")}
-NO_HALO = ("1x1", "strided 1x1", "patches", "oblong", "1-D", "3-D")
+NO_HALO = ("1x1", "strided 1x1", "patches", "oblong", "1-D")
 UNSPLIT_IN_INT8 = ("strided 1x1", "small stem", "patches", "odd groups")
 
 
@@ -88,7 +89,7 @@ UNSPLIT_IN_INT8 = ("strided 1x1", "small stem", "patches", "odd groups")
 @pytest.mark.parametrize("name", ALL)
 def test_int8_is_exact(where, name, kind):
     if kind.endswith("halo") and name in NO_HALO:
-        pytest.skip("only a 2-D window of stride 1 has a halo")
+        pytest.skip("only a window of stride 1, in two dimensions or more, has a halo")
     if kind == "split-k" and name in UNSPLIT_IN_INT8:
         pytest.skip("K is too short to split")
     model, inputs, expected = int8_layer(ALL[name])
@@ -105,7 +106,9 @@ def test_the_split_k_kernel_with_one_block_to_a_tile(where, name):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", ["ragged channels", "stem", "grey", "dilated", "groups", "strips", "chunks"])
+@pytest.mark.parametrize(
+    "name", ["ragged channels", "stem", "grey", "dilated", "groups", "strips", "chunks", "volumes"]
+)
 def test_fp16_sums_in_fp32(where, name, kind):
     model, x, expected = float_layer(ALL[name])
     with only(*KINDS[kind]), running(model, "fp16") as call:

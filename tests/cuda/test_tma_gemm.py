@@ -14,6 +14,7 @@ from tensorkiln.backends.cuda.pipeline import steps_of
 from tensorkiln.backends.cuda.targets import find_target
 from tensorkiln.engine.cuda_plan import Persistence
 from tensorkiln.engine.schema import ShapeRange
+from tests.support.convolutions import Case, float_layer, int8_layer
 from tests.support.gpu import model_of, noise, on_onnx_runtime, requantized, running, tasks
 
 pytestmark = pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
@@ -97,6 +98,15 @@ def test_only_convolutions_that_are_matrix_products_are_offered(window, stride, 
     (step,) = (step for step in steps_of(model, "fp16", find_target("sm_90")) if step.macs != 0)
     found = dispatch.tactics(step, find_target("sm_90"), {})
     assert any(isinstance(tactic, sm90_tma.Tactic) for tactic in found) == offered
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
+def test_a_pointwise_convolution_of_any_width(where, precision):
+    case = Case((2, 136, 5, 7), 152, (1, 1))
+    model, inputs, expected = int8_layer(case) if precision == "int8" else float_layer(case)
+    with taking(Tactic(2, 1, 128, ping_pong=True)), running(model, precision) as call:
+        found = call(*inputs)[0] if precision == "int8" else call(inputs)[0]
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3 * (precision == "fp16"))
 
 
 def packed_swiglu(b, x):

@@ -204,8 +204,10 @@ class DotProduct:
 
 @dataclass(frozen=True)
 class Sliding:
-    """The left operand of a 2-D convolution of stride 1: `source` at any `pixel` of the padded image.
+    """The left operand of a convolution of stride 1: `source` at any `pixel` of the padded image.
 
+    The image is the last two axes of the rows, and its taps are the first two of K. In a volume, each plane
+    is an image, and the taps across planes count as channels.
     `shared` is how much padding each axis has at both of its ends.
     """
 

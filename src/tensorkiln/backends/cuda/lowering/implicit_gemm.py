@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.backends.cuda.ir.index import Expr, Index, Shape, Var, expr, exprs, product, variables
 from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, literal, load, result, unproved
 from tensorkiln.backends.cuda.ir.steps import DotProduct, Gemm, Sliding, Store
-from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Recipe, Stored, constant, lanes
+from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Recipe, Stored, constant, lanes, round_up
 from tensorkiln.backends.cuda.lowering import depthwise, pixel_packing, zero_point_padding
 from tensorkiln.backends.cuda.lowering.node import Node
 from tensorkiln.backends.cuda.lowering.tensor import Tensor, read, replaced
@@ -20,6 +20,8 @@ from tensorkiln.backends.cuda.lowering.weights import Weights
 from tensorkiln.backends.cuda.lowering.window import Slide, over_window, padded, sources
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.quant_params import QuantParams
+
+_TMA_COLUMNS = 64  # Hopper's tensor memory accelerator reads the weights of so many together
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,9 @@ def _on_tensor_cores(node: Node, conv: Convolution) -> Tensor:
     outputs, _, *kernel = conv.weights.shape
     depth, rank = x.shape[1].usual // conv.groups, len(kernel)
     by_tap = conv.weights.recipe.then("transpose", 0, *range(2, rank + 2), 1)
-    packed = constant(by_tap.then("pad", outputs, *kernel, depth).then("cast", dtype=conv.dtype))
+    is_wide_matrix = conv.groups == math.prod(kernel) == 1 and outputs > 2 * _TMA_COLUMNS
+    filters = round_up(outputs, _TMA_COLUMNS if is_wide_matrix else 1)
+    packed = constant(by_tap.then("pad", filters, *kernel, depth).then("cast", dtype=conv.dtype))
 
     image, group = Var("image", x.shape[0]), Var("group", expr(conv.groups))
     column, channel = Var("column", expr(outputs // conv.groups)), Var("channel", expr(depth))
@@ -189,7 +193,9 @@ def _on_tensor_cores(node: Node, conv: Convolution) -> Tensor:
     source = sources(conv.slides, exprs(pixel), exprs(taps))
     lead = (expr(image), expr(group) * depth + expr(channel))
     left = padded(x, lead, source, literal(0, conv.dtype))
-    main = DotProduct((*taps, channel), left, load(packed, (output, *exprs(taps), expr(channel))))
+    slides = rank >= 2 and math.prod(kernel[-2:]) > 1 and all(each.stride == 1 for each in conv.slides[-2:])
+    window = (*taps[-2:], *taps[:-2]) if slides else taps
+    main = DotProduct((*window, channel), left, load(packed, (output, *exprs(taps), expr(channel))))
 
     value = _real(conv, result(conv.accumulator), output)
     target = Stored(conv.shape, value.dtype, (0, *range(2, rank + 2), 1), padded=True)
@@ -205,20 +211,21 @@ def _on_tensor_cores(node: Node, conv: Convolution) -> Tensor:
             conv.weights.recipe.array, conv.slides, x.shape[2:], exprs(pixel), output
         )
         step.padding = 0 if step.start is None else conv.params.zero_point
-    if rank == 2 and math.prod(kernel) > 1 and all(slide.stride == 1 for slide in conv.slides):
-        step.sliding = _sliding(x, conv.slides, lead)
+    if slides:
+        step.sliding = _sliding(x, conv.slides[-2:], lead, source[:-2])
     node.builder.add(step)
     return read(target)
 
 
-def _sliding(x: Tensor, slides: list[Slide], lead: Index) -> Sliding:
+def _sliding(x: Tensor, slides: list[Slide], lead: Index, plane: Index) -> Sliding:
+    """Over the last two axes. In a volume, `plane` is where the window lies along the others."""
     pixel = variables("padded", [MOST_ELEMENTS] * len(slides))
     source = sources(slides, exprs(pixel), exprs([0] * len(slides)))
     shared = []
-    for slide, size in zip(slides, x.shape[2:], strict=True):
+    for slide, size in zip(slides, x.shape[-2:], strict=True):
         after = slide.source(slide.outputs - 1, slide.taps - 1) - size + 1
         shared.append(max(min(slide.before.number or 0, after.number or 0, slide.span - 1), 0))
-    value = padded(x, lead, source, literal(0, x.dtype))
+    value = padded(x, lead, (*plane, *source), literal(0, x.dtype))
     return Sliding(pixel, value, tuple(slide.dilation for slide in slides), tuple(shared))
 
 

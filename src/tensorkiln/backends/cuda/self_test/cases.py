@@ -70,6 +70,13 @@ def _first_layer(make: _Layers, x: ir.Value) -> ir.Value:
     return make.activation(b("MaxPool", y, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))
 
 
+def _chain(make: _Layers, x: ir.Value) -> ir.Value:
+    """On Hopper, its two layers are one kernel."""
+    b, x = make.b, make.activation(x)
+    y = make.activation(b("Relu", b("Conv", x, make.weights((128, 32, 1, 1), 32))), zero_point=-128)
+    return b("Conv", y, make.weights((24, 128, 1, 1), 128))
+
+
 def _depthwise(make: _Layers, x: ir.Value) -> ir.Value:
     weights = make.weights((40, 1, 3, 3), 9)
     return make.activation(make.b("Conv", make.activation(x, 5), weights, group=40, pads=[1] * 4))
@@ -129,6 +136,7 @@ def _recurrence(make: _Layers, x: ir.Value) -> ir.Value:
 CASES = (
     *(Case("convolution", each, _convolution, [(2, 64, 13, 15)]) for each in PRECISIONS),
     *(Case("first layer and pool", each, _first_layer, [(1, 3, 37, 41)]) for each in ("int8", "fp16")),
+    *(Case("chained layers", each, _chain, [(2, 32, 13, 15)]) for each in ("int8", "fp16")),
     Case("depthwise convolution", "int8", _depthwise, [(2, 40, 9, 11)]),
     Case("separable convolution", "fp16", _separable, [(2, 40, 9, 11)]),
     *(Case("matrix product", each, _matmul, [(150, 1000)]) for each in ("int8", "fp8", "fp16", "bf16")),

@@ -37,7 +37,7 @@ class Halo:
     """
 
     width: int
-    shape: Index  # images, strips, lines, pixels of a line
+    shape: Index  # images, any planes, strips, lines, pixels of a line
     taps: int
     wide: int  # taps in a line of the window
     down: int  # the distance from one line of the window to the next
@@ -52,7 +52,7 @@ class Halo:
 def halo_of(step: Gemm) -> Halo | None:
     if (sliding := step.sliding) is None:
         return None
-    images, height, width = (axis.extent for axis in step.rows)
+    *images, height, width = (axis.extent for axis in step.rows)
     (down, across), (tall, wide) = sliding.dilations, (tap.extent.usual for tap in step.main.depth[:2])
     extra = (wide - 1) * across
     if width.number is not None and width.number <= _WIDEST_STRIP:
@@ -62,7 +62,7 @@ def halo_of(step: Gemm) -> Halo | None:
         strip = math.ceil(width.usual / math.ceil(width.usual / _STRIP)) if width.number else _STRIP
         pitch = strip + extra
     lines = height + (tall - 1) * down - sliding.shared[0]
-    shape = (images, ceil_div(width, strip), lines, expr(pitch))
+    shape = (*images, ceil_div(width, strip), lines, expr(pitch))
     return Halo(strip, shape, tall * wide, wide, down * pitch, across)
 
 
@@ -80,8 +80,8 @@ def rows_of(step: Gemm | Attention, halo: Halo | None) -> Rows:
     if halo is None:
         row = Var("row", extent_of(step.rows))
         return Rows(row.extent, {row: _ROW}, delinearize(step.rows, expr(row)), (row.extent - 1 - _ROW,))
-    image, strip, y, x = unflatten(_ROW, halo.shape)
-    names = dict(zip(step.rows, (image, y, strip * halo.width + x), strict=True))
+    *image, strip, y, x = unflatten(_ROW, halo.shape)
+    names = dict(zip(step.rows, (*image, y, strip * halo.width + x), strict=True))
     limits = (halo.width - 1 - x, *(axis.extent - 1 - at for axis, at in names.items()))
     return Rows(product(halo.shape), names, {}, limits)
 
@@ -116,9 +116,9 @@ def operands_of(step: Gemm, own: DotProduct, halo: Halo | None, width: int, tile
         left = piece(own.left, {**places, **delinearize(step.rows, _ROW)}, ends, element)
     else:
         assert step.sliding is not None
-        image, *pixel = rows_of(step, halo).names.values()
-        source = {**places, step.rows[0]: image, **dict(zip(step.sliding.pixel, pixel, strict=True))}
-        left = piece(step.sliding.source, source, [*ends, step.rows[0].extent - 1 - image], element)
+        row = list(rows_of(step, halo).names.values())
+        source = places | dict(zip((*step.rows[:-2], *step.sliding.pixel), row, strict=True))
+        left = piece(step.sliding.source, source, [*ends, step.rows[0].extent - 1 - row[0]], element)
         pair = expr(Var("tap", expr(math.ceil(halo.taps / 2))))
         tap = expr(Var("tap", expr(halo.taps))) if count > 1 else pair * 2 + lane
         right_places |= delinearize(own.depth[:2], tap)

@@ -14,7 +14,8 @@ from tensorkiln.backends.cuda.codegen.cxx.operands import rows_of
 from tensorkiln.backends.cuda.codegen.cxx.tensor_maps import Matrix, matrix_of
 from tensorkiln.backends.cuda.codegen.cxx.unit import Unit
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
-from tensorkiln.backends.cuda.ir.index import Var, delinearize, expr, extent_of
+from tensorkiln.backends.cuda.ir.index import Expr, Var, delinearize, expr, exprs, extent_of
+from tensorkiln.backends.cuda.ir.scalar import Scalar
 from tensorkiln.backends.cuda.ir.steps import Gemm
 from tensorkiln.backends.cuda.kernels.gemm.tiling import Problem, Tiled
 from tensorkiln.backends.cuda.kernels.gemm.wgmma import instruction, registers
@@ -71,10 +72,16 @@ def matrices_of(step: Gemm) -> list[Matrix]:
         (step.main.left, step.rows),
         *((each.right, step.columns) for each in step.products),
     ):
-        row = Var("row", extent_of(axes))
+        row = Var("row", _rows_held(operand, axes))
         places = {**delinearize(step.main.depth, expr(k)), **delinearize(axes, expr(row))}
         found.append(matrix_of(operand, places, row, k))
     return found
+
+
+def _rows_held(operand: Scalar, axes: tuple[Var, ...]) -> Expr:
+    """Weights may be padded with rows of zeros, to fill the last group of columns."""
+    is_weights = operand.op == "load" and operand.stored.recipe and operand.index[:1] == exprs(axes)
+    return operand.stored.shape[0] if is_weights else extent_of(axes)
 
 
 @memoized_by_step
