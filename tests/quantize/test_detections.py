@@ -1,12 +1,18 @@
 """The guard judges a detector by its detections, and spends a bounded share of the speed on them."""
 
+import functools
+
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.engine.progress import silent
 from tensorkiln.quantize.accuracy.detections import ap50
+from tensorkiln.quantize.accuracy.guard import Guard
 from tensorkiln.quantize.accuracy.metrics import Tally, Verdict
 from tensorkiln.quantize.accuracy.output_parts import Part
+from tensorkiln.quantize.network import survey
 from tensorkiln.vision.results import Result
 from tests.support.quantization import Net, build, images
 
@@ -172,3 +178,22 @@ def test_boxes_of_no_detection_keep_only_their_limit():
 
     assert verdict(0.15).with_ap50(1.0, 100).on_aim and not verdict(0.15).with_ap50(1.0, 49).on_aim
     assert not verdict(0.25).with_ap50(1.0, 100).within_limits
+
+
+@pytest.mark.parametrize(
+    ("ap50s", "count"),
+    [((0.985, 0.995), 2), ((0.97, 0.995), 3), ((0.985, 0.985), 3)],
+    ids=["the smaller holds", "the smaller misses", "nothing to spare"],
+)
+def test_a_smaller_allowance_is_tried_only_with_ap50_to_spare(ap50s, count):
+    net = Net(1, 8, 4, 4)
+    x = functools.reduce(lambda x, number: net.conv(f"c{number}", x, 8, 8), range(21), net.x)
+    network = survey(ir.from_proto(net.model(y=x)), None)
+    units = network.by_input(frozenset(network.layers))
+    guard = Guard(network, "int8", units, None, None, None, None, None, silent)
+    vars(guard)["_ranking"] = [(unit, 0.5**place) for place, unit in enumerate(units)]
+    scores = np.linspace(0.01, 0.8, 2000, dtype=np.float32)[None]
+    for first, ap50_then in zip((0, 2, 3), (0.9, *ap50s), strict=True):
+        verdict = verdict_of(scores, scores + 0.04).with_ap50(ap50_then, 100)
+        guard.verdicts[frozenset().union(*units[:first])] = verdict
+    assert guard.approach(frozenset()) == frozenset().union(*units[:count])

@@ -33,7 +33,7 @@ _SEARCH_WORK = 3e12  # multiply-accumulates that ranking may spend; counted, not
 _PROBE_SAMPLES = 8
 _WORTH_MOVING = 0.85  # of the noise before
 _HARMLESS = 1.1  # times the noise before
-_ALLOWANCE = 0.15  # of the arithmetic in INT8, and of the time that INT8 saves
+_ALLOWANCE, _SMALLER_ALLOWANCE = 0.15, 0.1  # of the arithmetic in INT8, and of the time that INT8 saves
 _NEGLIGIBLE = 0.005  # of the noise that is left
 _LEAST_COST = 0.25  # of an average unit's: what a move costs that is tiny, or of no layer
 _SLOW_TRIAL, _NOT_WORTH_A_TRIAL = 3e11, 0.03  # its work, and the share of INT8's gain that it might save
@@ -143,11 +143,13 @@ class Guard:
         """
         if self.verdict(moved).on_aim:
             return moved
-        units = self._affordable(moved)
+        units = self._affordable(moved, _ALLOWANCE)
         self.refine(tried := moved.union(*units))
         verdict = self.verdict(tried)
         if verdict.on_aim and verdict.is_coarse:
-            return tried  # a search for fewer would stop wherever chance flatters it
+            # A search for fewer would stop wherever chance flatters it, so there is one more trial at most.
+            fewer = moved.union(*self._affordable(moved, _SMALLER_ALLOWANCE))
+            return fewer if verdict.has_ap50_to_spare and self.verdict(fewer).on_aim else tried
         if verdict.on_aim:
             return self._fewest(units, moved, lambda layers: self.verdict(layers).on_aim)
         pays = verdict.within_limits and verdict.noise < _WORTH_MOVING * self.verdict(moved).noise
@@ -158,14 +160,14 @@ class Guard:
         self.progress("Measuring accuracy", len(self.verdicts), None)
         return self.judge.measure(simulate(model, self.precision)).against(self.max_drop)
 
-    def _affordable(self, moved: Layers) -> list[Layers]:
+    def _affordable(self, moved: Layers, allowance: float) -> list[Layers]:
         """In the ranking's order, the units that fit, and that cause more than their share of the noise."""
 
         def fits(layers: Layers) -> bool:
             arithmetic = 1 - self.network.share(self.layers - layers - self._stranded(layers))
             return (
                 self.precision not in QUANTIZED_PRECISIONS
-                or max(arithmetic, self.network.time_share(layers)) <= _ALLOWANCE
+                or max(arithmetic, self.network.time_share(layers)) <= allowance
             )
 
         if not any(fits(moved | unit) for unit in self.units if not unit <= moved):

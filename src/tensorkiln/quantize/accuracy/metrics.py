@@ -92,6 +92,10 @@ class Verdict:
         return any(finding.budget == _DETECTIONS for finding in self.findings)
 
     @property
+    def has_ap50_to_spare(self) -> bool:
+        return any(f.budget == _DETECTIONS and f.value <= _AMPLE * f.budget.aim for f in self.findings)
+
+    @property
     def loses_rare_values(self) -> bool:
         """Such a loss may show in just one of the samples."""
         return any(f.budget in (_CONFIDENCE, _PEAK) and f.value > f.budget.limit for f in self.findings)
