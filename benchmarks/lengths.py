@@ -39,10 +39,14 @@ def tokens(batch, length):
 
 def build(model, precision, shape, ranges, options):
     """`shape` may be a range. Without a GPU, the engine is only compiled."""
+    if (path := model.with_name(f"lengths-{precision}-{'-'.join(map(str, np.ravel(shape)))}.kiln")).exists():
+        return tk.load(path, options.device)
     known = {"ranges": ranges} if precision in ("int8", "fp8") else {}
     placed = {"device": options.device, "targets": options.target, "strict": True, "force_precision": True}
     with warnings.catch_warnings(action="ignore", category=tk.KilnWarning):
-        return tk.build(model, precision=precision, shapes={"x": shape}, check=False, **known, **placed)
+        return tk.build(
+            model, precision=precision, shapes={"x": shape}, check=False, save_to=path, **known, **placed
+        )
 
 
 def compare(ranged, fixed, x):
@@ -60,7 +64,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--precision", nargs="+", default=["fp16", "int8"])
-    parser.add_argument("--folder", type=Path, help="keeps the model")
+    parser.add_argument(
+        "--folder", type=Path, help="keeps the model and the engines, and does not build them again"
+    )
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--target", help="a GPU architecture to compile for, where the device is not one")
     options, passed = parser.parse_args(), True
