@@ -45,6 +45,8 @@ class CpuProgram:
     """Safe to run from several threads. `transient` suits a program that runs briefly, or beside others.
 
     Such a program frees its memory after each run, unless it `keeps_memory`, which spares the page faults.
+    Its outputs may be views of its inputs: NumPy gives up Python's lock to test each pair, which with the
+    hundreds that calibration has would make its threads queue.
     With `trace`, ONNX Runtime writes the time of each node into that folder when the program is dropped.
     """
 
@@ -57,7 +59,7 @@ class CpuProgram:
         trace: Path | None = None,
         keeps_memory: bool = False,
     ) -> None:
-        self._outputs = plan.outputs
+        self._outputs, self._transient = plan.outputs, transient
         self._steps = [
             _Session(_fastest_exact(step), tensors, threads, transient, trace, keeps_memory)
             if isinstance(step, Session)
@@ -70,7 +72,10 @@ class CpuProgram:
         try:
             for step in self._steps:
                 values.update(step.run(values))
-            return {name: _unshared(values[name], feeds) for name in self._outputs}
+            return {
+                name: values[name] if self._transient else _unshared(values[name], feeds)
+                for name in self._outputs
+            }
         except KeyError as error:
             raise InputError(f"Tensor {error} was not given.", "Pass every input of the model.") from error
 
