@@ -218,7 +218,8 @@ def test_layers_in_channels_last_form(where, precision, wanted, channels, layers
 )
 def test_split_k(where, precision, depth_bytes, window, tactic):
     channels = depth_bytes // np.dtype("int8" if precision == "int8" else "float16").itemsize
-    case = Case((2, channels, 7, 10), 136, (window, window), pads=(window // 2,) * 4)
+    outputs = 136 if window > 1 else 120  # a wider pointwise layer is left to the TMA kernels
+    case = Case((2, channels, 7, 10), outputs, (window, window), pads=(window // 2,) * 4)
     model, inputs, expected = int8_layer(case) if precision == "int8" else float_layer(case)
     with only("split-k", lambda t: str(t) == tactic), running(model, precision) as call:
         assert tasks(call.plan)[-1].launches[0].tactic == tactic

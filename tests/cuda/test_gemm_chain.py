@@ -17,7 +17,7 @@ from tensorkiln.engine.cuda_plan import Persistence
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.schema import ShapeRange
 from tensorkiln.graph.precision import simulate
-from tests.support.gpu import model_of, nth_tactic, on_onnx_runtime, requantized, running, tasks
+from tests.support.gpu import model_of, noise, nth_tactic, on_onnx_runtime, requantized, running, tasks
 from tests.support.tuning import checking_every_step
 
 pytestmark = pytest.mark.skipif(not nvrtc.installed(), reason="needs NVRTC")
@@ -193,3 +193,15 @@ def test_a_chain_must_save_enough_traffic_for_its_arithmetic_and_its_weights():
     assert [count(block, batch, 48, 28, 28) for batch in (1, 64)] == [0, 1]
     assert count(window_first, 64, 48, 28, 28) == 1
     assert count(lambda make, x: make.conv(make.layer(x, 48, 64, 5), 64, 21), 64, 48, 28, 28) == 0
+
+
+def test_a_gate_and_the_linear_layer_after_it(where):
+    def mlp(b, x):
+        gate = b("MatMul", x, noise(80, 96) / 9)
+        gated = b("Mul", b("Mul", gate, b("Sigmoid", gate)), b("MatMul", x, noise(96, 80).T / 9))
+        return b("MatMul", gated, noise(96, 64) / 9)
+
+    model = model_of(mlp, x := noise(3, 70, 80))
+    with small_chains(), running(model, "fp16") as call:
+        np.testing.assert_allclose(call(x)[0], on_onnx_runtime(model, x)[0], atol=2e-2)
+        assert len(chains(call)) == 1

@@ -32,7 +32,7 @@ def miscompiled(right, wrong):
 
 
 def test_the_cases_use_every_family():
-    target = find_target("sm_86")
+    target = find_target("sm_90")
     steps = [step for case in CASES for step in pipeline.steps_of(case.model(), case.precision, target)]
     assert set(map(type, steps)) == set(families._FAMILIES)
 

@@ -132,9 +132,10 @@ def rotary(b, x):
 
 @pytest.mark.parametrize("layer", [packed_swiglu, swiglu, rotary])
 def test_gates_and_rotary_embeddings_are_in_the_epilogue(where, layer):
+    """The layer after them is too wide to be chained."""
     x = noise(3, 70, 80)
     model = model_of(
-        lambda b, x: b("MatMul", (y := layer(b, x)), noise(y.shape[-1], 64) / 9), (x, [3, "l", 80])
+        lambda b, x: b("MatMul", (y := layer(b, x)), noise(y.shape[-1], 320) / 9), (x, [3, "l", 80])
     )
     with taking(Tactic(2, 1, 64, ping_pong=True, row_blocks=2)), running(model, "fp16") as call:
         np.testing.assert_allclose(call(x)[0], on_onnx_runtime(model, x)[0], atol=2e-2)

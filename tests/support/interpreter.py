@@ -18,7 +18,7 @@ from triton.runtime import JITFunction, interpreter
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.kernels.attention import sm90_flash
 from tensorkiln.backends.cuda.kernels.depthwise import patch
-from tensorkiln.backends.cuda.kernels.gemm import dispatch, persistent_rnn
+from tensorkiln.backends.cuda.kernels.gemm import dispatch, persistent_rnn, sm90_chain
 from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.dtypes import DType
 from tests.support import vision_on_host
@@ -186,6 +186,7 @@ def interpreted_gpu(**settings):
         mock.patch.object(compiler, "compile_kernels", as_text),
         mock.patch.object(dispatch, "_native", lambda *_: []),
         mock.patch.object(sm90_flash, "tactics", lambda *_: []),
+        mock.patch.object(sm90_chain, "tactics", lambda *_: []),
         mock.patch.object(persistent_rnn, "tactics", lambda *_: []),
         mock.patch.object(patch, "serves", lambda _: False),
         mock.patch.object(JITFunction, "__call__", lambda self, *args, **named: self.fn(*args, **named)),
