@@ -59,7 +59,7 @@ def _sides(step: Map) -> tuple[tuple[Var, ...], tuple[Var, ...], bool]:
 def _is_ragged(step: Map, columns: tuple[Var, ...]) -> bool:
     """Whether a row is whole vectors, but would be cut into tiles narrower than a cache line.
 
-    A tile then runs on into the next row, unless neighbouring rows are read too.
+    A tile then runs on into the next row. That does not suit a window, which reads neighbouring rows too.
     """
     length, vector = extent_of(columns).number, 16 // narrowest(step)
     is_cut = length is not None and length % vector == 0 and length & -length < min(length, 4 * vector)

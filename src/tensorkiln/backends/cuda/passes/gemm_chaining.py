@@ -39,9 +39,8 @@ def chain_gemms(program: Program, target: Target) -> None:
         assert isinstance(first, Gemm)
         keeps = len(readers[stored]) > 1 or stored.role != "scratch"
         saved = stored.nbytes.usual * (1 if keeps else 2)
-        if (link := _link(first, second)) and _pays(
-            chain := _joined(first, second, link, keeps), saved, target
-        ):
+        chain = (link := _link(first, second)) and _joined(first, second, link, keeps)
+        if chain and _pays(chain, saved, target):
             found.append((saved, chain))
     for _, chain in sorted(found, key=lambda each: -each[0]):
         is_free = chain.first in program.steps and chain.second in program.steps
@@ -59,12 +58,7 @@ def _pays(chain: Chain, saved: int, target: Target) -> bool:
 
 def _is_plain(step: Step) -> bool:
     """Whether it is a GEMM on tensor cores with one set of weights, of a fixed size."""
-    if (
-        type(step) is not Gemm
-        or len(step.columns) != 1
-        or extent_of(step.batch) != 1
-        or is_counted(step.size)
-    ):
+    if type(step) is not Gemm or len(step.columns) != 1 or extent_of(step.batch) != 1:
         return False
     rights = loads(*(each.right for each in step.products))
     is_fixed = extent_of(step.columns + step.loop()).number is not None and not is_counted(step.size)
