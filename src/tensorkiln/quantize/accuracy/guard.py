@@ -148,8 +148,10 @@ class Guard:
         verdict = self.verdict(tried)
         if verdict.on_aim and verdict.is_coarse:
             # A search for fewer would stop wherever chance flatters it, so there is one more trial at most.
+            if not verdict.has_ap50_to_spare:
+                return tried
             fewer = moved.union(*self._affordable(moved, _SMALLER_ALLOWANCE))
-            return fewer if verdict.has_ap50_to_spare and self.verdict(fewer).on_aim else tried
+            return fewer if self.verdict(fewer).on_aim else tried
         if verdict.on_aim:
             return self._fewest(units, moved, lambda layers: self.verdict(layers).on_aim)
         pays = verdict.within_limits and verdict.noise < _WORTH_MOVING * self.verdict(moved).noise

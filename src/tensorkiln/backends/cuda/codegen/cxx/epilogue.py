@@ -76,7 +76,11 @@ class Epilogue:
     def _scalars(self) -> int:
         """The loads and stores that take an element at a time."""
         stores = sum(self._stored_as_vector(store) is None for store in self._step.stores)
-        return stores + len(loads(*self._step.values)) - len(self._held)
+        return stores + self._scalar_loads
+
+    @property
+    def _scalar_loads(self) -> int:
+        return len(loads(*self._step.values)) - len(self._held)
 
     @property
     def has_constant_columns(self) -> bool:
@@ -85,8 +89,8 @@ class Epilogue:
     @property
     def can_pass_on(self) -> bool:
         """Every thread must then finish its run, even past the last row."""
-        is_held = len(self._held) == len(loads(*self._step.values))
-        return is_held and self._passed is not None and self._stored_as_vector(self._passed) is not None
+        is_vector = self._passed is not None and self._stored_as_vector(self._passed) is not None
+        return is_vector and not self._scalar_loads
 
     @property
     def kept_bytes(self) -> int:
@@ -195,7 +199,7 @@ class Epilogue:
                     wanted = f"wanted & {body.test(access.limits)}"
                     own = f"put({address}, out{number}, {wanted});"
                     after.append(f"passed.store({address}, {wanted});" if store is self._passed else own)
-        if len(self._held) < len(loads(*self._step.values)):
+        if self._scalar_loads:
             before.insert(0, "if (!wanted) return;")  # scalar loads are not masked at the tile's edge
         return [
             *before,

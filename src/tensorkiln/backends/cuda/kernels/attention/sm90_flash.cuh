@@ -317,10 +317,10 @@ template <class S> INLINE void run(const S& step) {
   share_barriers<1>();
   Block<S> block{step, shared, aligned, {queries}, {keys}, {values}};
   if (threadIdx.x < 128) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(S::COPY_REGISTERS));
+    lower_registers<S::COPY_REGISTERS>();
     if (threadIdx.x < 32) block.produce();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(S::PRODUCT_REGISTERS));
+    raise_registers<S::PRODUCT_REGISTERS>();
     block.consume();
   }
 }

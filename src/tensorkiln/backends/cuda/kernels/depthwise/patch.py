@@ -64,8 +64,12 @@ class Patch:
         return math.ceil(self.step.taps[1] / (4 if self.dtype == DType.INT8 else 1))
 
     @cached_property
+    def has_many_weights(self) -> bool:
+        return self.step.taps[0] * self.groups * self.channels > _MOST_HELD_WEIGHTS
+
+    @cached_property
     def loops(self) -> bool:
-        return self.tall == 1 and self.step.taps[0] * self.groups * self.channels > _MOST_HELD_WEIGHTS
+        return self.tall == 1 and self.has_many_weights
 
     @cached_property
     def ahead(self) -> int:
@@ -115,7 +119,7 @@ class Patch:
         accesses = (math.prod(self.inputs) + self.area) * lines + weights
         spilled = max(self.registers + self.inputs[1] * self.channels / 2 - 512 / self.warps_at_once, 0)
         instructions = (self.instructions + more) * (1 + spilled / 250)
-        if not self.loops and self.step.taps[0] * self.groups * self.channels > _MOST_HELD_WEIGHTS:
+        if self.has_many_weights and not self.loops:
             instructions *= _CROWDED
         latency = (
             140 * (self.step.taps[0] if self.loops else self.inputs[0] / self.ahead) + 1.45 * instructions

@@ -162,10 +162,10 @@ template <class S> INLINE void run(const S& step) {
   auto kept = (Kept<S>*)(memory + (barriers + 256 - start));
   B block{step, {step}, kept, (Kept<typename S::Next>*)(kept + B::KEPT), left, right, next, barriers + S::LEFT_SLOTS * 16, {barriers}};
   if (threadIdx.x < 128) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(S::COPY_REGISTERS));
+    lower_registers<S::COPY_REGISTERS>();
     block.produce();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(S::PRODUCT_REGISTERS));
+    raise_registers<S::PRODUCT_REGISTERS>();
     block.consume();
   }
 }

@@ -139,11 +139,11 @@ template <class S> INLINE void run(const S& step) {
   share_barriers<B::CLUSTER>();
   B block{step, (Kept<S>*)(memory + (barriers + 256 - start)), slots, {barriers}, {barriers + S::SLOTS * 16}};
   if (threadIdx.x < 128) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(S::COPY_REGISTERS));
+    lower_registers<S::COPY_REGISTERS>();
     if (threadIdx.x == 0) block.copy_operands();
     else if (threadIdx.x / 32 == 1) block.copy_columns();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(S::PRODUCT_REGISTERS));
+    raise_registers<S::PRODUCT_REGISTERS>();
     block.consume();
   }
 }

@@ -29,6 +29,10 @@ INLINE void publish(uint32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
+// A producer warpgroup gives up registers, and the consumers take them. COUNT is what each thread then has.
+template <int COUNT> INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+
 template <int SLOTS> struct Ring {
   uint32 barriers, slot = 0, parity = 0;
   INLINE uint32 full() const { return barriers + slot * 16; }
