@@ -34,6 +34,7 @@ from tensorkiln.backends.cuda.passes.quantized_input import find_quantized_reade
 from tensorkiln.backends.cuda.passes.reduction_splitting import split_reductions
 from tensorkiln.backends.cuda.passes.row_fusion import fuse_rows
 from tensorkiln.backends.cuda.passes.row_ordering import order_rows
+from tensorkiln.backends.cuda.passes.row_pruning import prune_rows
 from tensorkiln.backends.cuda.passes.sibling_fusion import fuse_sibling_reductions, fuse_siblings
 from tensorkiln.backends.cuda.targets import Target, find_target, require_formats
 from tensorkiln.backends.dump import Dump
@@ -60,6 +61,7 @@ PASSES: tuple[Callable[[Program, Target], None], ...] = (
     fuse_dual_gemms,  # after fusion, which brings the sum of the two into one's epilogue
     fold_epilogues,  # late, since it hides the scales and zero points that the others look for
     fuse_projections,  # after folding, which leaves each layer a scale and a bias
+    prune_rows,  # after projection fusion, which needs as many queries as keys
     fuse_depthwise,
     split_reductions,
     order_rows,
