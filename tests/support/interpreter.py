@@ -81,6 +81,7 @@ DEVICE = {
         **{name: on_arrays(getattr(np, name)) for name in SAME_NAME}, erf=on_arrays(np.vectorize(math.erf))
     ),
     "wait_for_inputs": lambda: None,
+    "start_next_kernel": lambda: None,
     "wait_for_counter": wait_for_counter,
     "raise_counter": lambda counter: tl.atomic_add(counter, 1),
     "keep_wide": lambda x: x,

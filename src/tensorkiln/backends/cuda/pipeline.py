@@ -122,7 +122,7 @@ def compile_plan(
         if tune_on is not None:
             autotuner = stack.enter_context(contextlib.closing(Autotuner(tune_on, options.tune_seconds)))
             gpu = dataclasses.replace(gpu, processors=autotuner.processors)
-        choices = select(steps, dimensions.batches, gpu, autotuner, options.progress)
+        choices = select(steps, arenas, dimensions.batches, gpu, autotuner, options.progress)
     _dump_kernels(Dump(options.dump, f"{target}/kernels"), steps, choices)
     assembler = Assembler(choices, dimensions, store)
 

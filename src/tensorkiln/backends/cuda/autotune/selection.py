@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from tensorkiln.backends.cuda.autotune.finalists import Group, finalists_of, winners
 from tensorkiln.backends.cuda.autotune.tuner import Autotuner
 from tensorkiln.backends.cuda.codegen.kernel import Candidate, KernelText
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.compile.disk_space import require_disk_space
 from tensorkiln.backends.cuda.ir.index import Dim, Expr, expr
-from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Step
+from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Program, Step
 from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Stored
 from tensorkiln.backends.cuda.kernels.families import candidates
+from tensorkiln.backends.cuda.passes.memory_planning import Arena
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.errors import BuildError
@@ -51,14 +55,23 @@ class _TuningTask:
     chosen: tuple[Candidate, Kernel] | None = None
     failure: str = "no tactic fits"
 
+    @property
+    def is_usual(self) -> bool:
+        return all(size.evaluate(self.dims) == size.usual for size in (self.step.size, _length(self.step)))
+
     def write(self, count: int) -> list[KernelText]:
         """Fills the shortlist up to `count` candidates, and returns their source."""
         self.shortlist += itertools.islice(self.offered, count - len(self.shortlist))
         return [candidate.kernel for candidate in self.shortlist]
 
 
+_Alike: TypeAlias = dict[str, list[_TuningTask]]  # by the key of their timings
+_Times: TypeAlias = dict[str, dict[str, float] | None]  # of the tactics that passed; None if none was tried
+
+
 def select(
     steps: Sequence[Step],
+    arenas: Mapping[Program, Arena],
     batches: Sequence[Dim],
     target: Target,
     autotuner: Autotuner | None,
@@ -70,7 +83,7 @@ def select(
         for dims in _sizes(step, batches)
     ]
     if autotuner is not None:
-        _time(tasks, target, autotuner, progress)
+        _tune(tasks, arenas, target, autotuner, progress)
     for _ in range(_FALLBACKS):
         undecided = [task for task in tasks if task.chosen is None]
         for task in undecided:
@@ -157,10 +170,59 @@ def unusable(compiled: Kernel | str, target: Target) -> str:
     return "" if fits else f"it needs {compiled.shared_bytes} bytes of shared memory"
 
 
-def _time(tasks: Sequence[_TuningTask], target: Target, autotuner: Autotuner, progress: Progress) -> None:
-    """Steps with alike first candidates are tuned once, and the timings are cached for later builds."""
-    alike: dict[str, list[_TuningTask]] = defaultdict(list)
-    times: dict[str, dict[str, float] | None] = {}
+def _tune(
+    tasks: Sequence[_TuningTask],
+    arenas: Mapping[Program, Arena],
+    target: Target,
+    autotuner: Autotuner,
+    progress: Progress,
+) -> None:
+    """Puts each task's candidates in the order of their times."""
+    alike, times = _time(tasks, target, autotuner, progress)
+    groups = _groups(alike, times, target, progress)
+    leaders: dict[str, str] = {}
+    for program, arena in arenas.items():
+        progress("Timing the whole graph", 0, None)
+        leaders |= winners(program, arena, groups, autotuner)
+    for key, group in alike.items():
+        for task in group:
+            if (measured := times[key]) is None:
+                task.offered = itertools.chain(task.shortlist, task.offered)
+            else:
+                task.failure = "every tactic failed on the GPU"
+                order = sorted(measured, key=lambda tactic: (tactic != leaders.get(key), measured[tactic]))
+                task.offered = _named(task, task.shortlist, order, target)
+
+
+def _groups(alike: _Alike, times: _Times, target: Target, progress: Progress) -> list[Group]:
+    """The tasks at the usual sizes, with the tactics that are worth trying beside the other steps'."""
+    found = []
+    for key, tasks in alike.items():
+        first, measured = tasks[0], times[key]
+        usual = {task.step: task.shortlist[0] for task in tasks if task.is_usual}
+        if usual and measured != {}:
+            names = finalists_of(measured) if measured else [first.shortlist[0].tactic]
+            found.append((key, usual, first, list(_named(first, first.shortlist, names, target))))
+    kernels = compiler.compile_kernels((each.kernel for *_, own in found for each in own), progress)
+    return [
+        Group(
+            key,
+            usual,
+            first.shortlist[0],
+            first.dims,
+            _usable(dataclasses.replace(first, shortlist=own), kernels, target),
+            min((times[key] or {}).values(), default=0.0),
+        )
+        for key, usual, first, own in found
+    ]
+
+
+def _time(
+    tasks: Sequence[_TuningTask], target: Target, autotuner: Autotuner, progress: Progress
+) -> tuple[_Alike, _Times]:
+    """Steps with alike first candidates are timed once, and the timings are cached for later builds."""
+    alike: _Alike = defaultdict(list)
+    times: _Times = {}
 
     def find_untuned() -> Iterator[str]:
         """Fills `alike` and `times`, and yields each key with no cached timings as soon as it is met."""
@@ -204,12 +266,7 @@ def _time(tasks: Sequence[_TuningTask], target: Target, autotuner: Autotuner, pr
         progress(f"Timing tactics: {task.step.label}", done + 1, len(untuned))
         if len(usable := _usable(task, kernels, target)) > 1:
             times[key] = autotuner.measure(key, task.step, usable, task.dims)
-    for key, group in alike.items():
-        for task in group:
-            if (measured := times[key]) is None:
-                task.offered = itertools.chain(task.shortlist, task.offered)
-            else:
-                task.offered = _fastest_first(task, task.shortlist, measured, target)
+    return alike, times
 
 
 def _weight(task: _TuningTask) -> int:
@@ -217,11 +274,9 @@ def _weight(task: _TuningTask) -> int:
     return (task.step.macs + task.step.size * 500).evaluate(task.dims)
 
 
-def _fastest_first(
-    task: _TuningTask, written: list[Candidate], times: Mapping[str, float], target: Target
+def _named(
+    task: _TuningTask, written: list[Candidate], tactics: Iterable[str], target: Target
 ) -> Iterator[Candidate]:
-    """The tactics that passed their check."""
-    task.failure = "every tactic failed on the GPU"
-    for tactic in sorted(times, key=times.__getitem__):
+    for tactic in tactics:
         known = [candidate for candidate in written if candidate.tactic == tactic]
         yield from known or candidates(task.step, target, task.dims, tactic)

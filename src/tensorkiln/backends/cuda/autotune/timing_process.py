@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +39,9 @@ class Trial:
     args: tuple[int | tuple[int], ...]
     maps: dict[int, MapShape] = dataclasses.field(default_factory=dict)
 
+    def arguments(self, addresses: Sequence[int]) -> list[int]:
+        return [addresses[arg] if isinstance(arg, int) else arg[0] for arg in self.args]
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -58,7 +62,7 @@ def answer(index: int, operands: list[Operand] | None, trial: Trial) -> Outcome:
     for operand, buffer in _buffers:
         if operands is not None or operand.sampled is not None:
             _fill(operand, buffer)
-    args = [_buffers[arg][1].address if isinstance(arg, int) else arg[0] for arg in trial.args]
+    args = trial.arguments([buffer.address for _, buffer in _buffers])
     with Function(device, trial.kernel) as function:
         node = Node(function, trial.blocks, args, maps=trial.maps)
         with Graph(device, [node]) as once:
@@ -84,9 +88,14 @@ def _time(node: Node, length: int, repeats: int) -> float:
         return max(min(graph.samples(repeats=repeats, warmup=1)) / length, 0.01)
 
 
-def _allocate(device: Device, operands: list[Operand]) -> None:
+def release() -> None:
+    """Frees the operands of the last call."""
     _held.close()
     _pace.clear()
+
+
+def _allocate(device: Device, operands: list[Operand]) -> None:
+    release()
     sizes = (max(operand.count * operand.pattern.itemsize, 16) for operand in operands)
     _buffers[:] = zip(operands, [_held.enter_context(Buffer(device, size)) for size in sizes], strict=True)
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import importlib.resources
 import json
+import math
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tensorkiln.backends.cuda.autotune import timing_process
+from tensorkiln.backends.cuda.autotune import graph_search, timing_process
+from tensorkiln.backends.cuda.autotune.graph_search import Schedule
 from tensorkiln.backends.cuda.autotune.timing_process import Trial
 from tensorkiln.backends.cuda.autotune.workload import Workload, workload_for
 from tensorkiln.backends.cuda.codegen.kernel import Candidate, Tiles
@@ -21,12 +23,13 @@ from tensorkiln.backends.cuda.ir.steps import Step
 from tensorkiln.backends.cuda.ir.storage import Stored
 from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.errors import DeviceError, OutOfMemoryError
-from tensorkiln.engine.progress import KilnWarning
+from tensorkiln.engine.progress import KilnWarning, warn
 from tensorkiln.engine.worker import Worker, WorkerError
 from tensorkiln.runtime.cuda import find_device
 from tensorkiln.runtime.cuda.tensor_map import MapShape
 
 _SECONDS = 60
+_SEARCH_SECONDS = 2.0
 # A persistent kernel takes this many microseconds longer after another kernel than in a chain of its own.
 _LATE_START = 0.3
 
@@ -46,8 +49,7 @@ class Autotuner:
         self._worker.close()
 
     def key(self, first: Candidate, dims: Mapping[str, int]) -> str:
-        tensors = [each for each in map(_unmapped, first.arguments) if isinstance(each, Stored)]
-        sizes = [[size.evaluate(dims) for size in stored.room] for stored in tensors]
+        sizes = [[size.evaluate(dims) for size in stored.room] for stored in tensors_of(first)]
         return cache.key_of(self.gpu_name, toolchain(), _generator(), first.kernel.outline, sizes)
 
     def recall(self, key: str) -> dict[str, float] | None:
@@ -85,7 +87,7 @@ class Autotuner:
         times, failures, loaded = {}, {}, False
         for candidate, kernel in compiled:
             operands = None if loaded else list(workload.operands.values())
-            trial = self._trial(candidate, kernel, workload)
+            trial = self.trial_on(workload, candidate, kernel)
             try:
                 outcome = self._worker.call(
                     timing_process.__name__, self._index, operands, trial, seconds=_SECONDS
@@ -106,12 +108,38 @@ class Autotuner:
                 failures[candidate.tactic] = mismatch
         return times, failures
 
-    def _trial(self, candidate: Candidate, kernel: Kernel, workload: Workload) -> Trial:
-        buffers, dims = list(workload.operands), workload.dims
-        args = [
-            buffers.index(a) if isinstance(a, Stored) else (a.evaluate(dims),)
-            for a in map(_unmapped, candidate.arguments)
-        ]
+    def search(self, identity: object, schedule: Callable[[], Schedule]) -> list[int]:
+        """The finalist of each group that makes a whole graph fastest. Empty if that cannot be timed."""
+        key = cache.key_of(identity)
+        if (content := cache.recall("timings", key)) is not None:
+            return list(json.loads(content))
+        seconds = min(_SEARCH_SECONDS, (self.deadline or math.inf) - time.monotonic())
+        if seconds <= 0:
+            return []
+        try:
+            choice: list[int] = self._worker.call(
+                graph_search.__name__, self._index, schedule(), seconds, seconds=_SECONDS
+            )
+        except (OutOfMemoryError, DeviceError, WorkerError) as error:
+            self._worker.close()
+            if not isinstance(error, OutOfMemoryError):
+                warn(f"Each layer keeps the tactic that was fastest alone, since their graph failed: {error}")
+            return []
+        cache.remember("timings", key, json.dumps(choice).encode())
+        return choice
+
+    def trial_on(self, workload: Workload, candidate: Candidate, kernel: Kernel) -> Trial:
+        return self.trial(candidate, kernel, workload.dims, list(workload.operands).index)
+
+    def trial(
+        self,
+        candidate: Candidate,
+        kernel: Kernel,
+        dims: Mapping[str, int],
+        buffer_of: Callable[[Stored], int],
+    ) -> Trial:
+        given = map(_unmapped, candidate.arguments)
+        args = [buffer_of(a) if isinstance(a, Stored) else (a.evaluate(dims),) for a in given]
         maps = {
             at: MapShape(
                 tuple(s.evaluate(dims) for s in a.sizes), tuple(s.evaluate(dims) for s in a.strides), a.box
@@ -123,6 +151,11 @@ class Autotuner:
         if candidate.persistence is not None:
             blocks = candidate.persistence.blocks(blocks, self.processors)
         return Trial(kernel, blocks, (*args, *[(0,)] * candidate.kernel.nulls), maps)
+
+
+def tensors_of(candidate: Candidate) -> list[Stored]:
+    """Those that it reads or writes, in the order of its arguments."""
+    return [each for each in map(_unmapped, candidate.arguments) if isinstance(each, Stored)]
 
 
 def _unmapped(argument: Stored | Tiles | Expr) -> Stored | Expr:

@@ -11,6 +11,7 @@ from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.codegen.triton.source import Source
 from tensorkiln.backends.cuda.codegen.triton.tile import Tile, side
 from tensorkiln.backends.cuda.ir.index import Var, extent_of, extents, highest, power_of_two, tile_count
+from tensorkiln.backends.cuda.ir.scalar import Scalar, loads, walk
 from tensorkiln.backends.cuda.ir.steps import Map
 from tensorkiln.backends.cuda.kernels.access import narrowest, offsets, run_together
 from tensorkiln.backends.cuda.kernels.memo import memoized_by_step
@@ -20,6 +21,8 @@ from tensorkiln.backends.cuda.targets import Target
 
 _THREADS = 128  # of a block
 _LARGEST_TILE = 16384
+_MOST_EARLY_LOADS = 4
+_WARP_ROW = 1024  # the longest that one warp reduces alone, with no barrier
 _PATCH_VECTOR = 4  # with wider vectors the accumulators of a patch would not fit in registers
 _PATCH_WORTH = 16384  # positions for each SM, below which patches leave too few threads
 
@@ -99,7 +102,11 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
             ]
         shapes = [(max(area // width, 1), width) for area in areas]
         warps = [min(max(width // 512, tall * width // 2048 * transposes, 4), 16) for tall, _ in shapes]
-        return list(dict.fromkeys(Tactic(*shape, count) for shape, count in zip(shapes, warps, strict=True)))
+        found = [Tactic(*shape, count) for shape, count in zip(shapes, warps, strict=True)]
+        if 256 < width <= _WARP_ROW and not transposes:
+            is_light = len(step.loads()) <= _MOST_EARLY_LOADS + 1
+            found.insert(0 if is_light and not is_large else 1, Tactic(1, width, 1))
+        return list(dict.fromkeys(found))
     costs = {}
     heavy = len(step.loads()) > 6
     gathers = any(
@@ -127,6 +134,16 @@ def _tiles(step: Map, vector: int, target: Target, dims: Mapping[str, int]) -> l
     return sorted(best.values(), key=costs.__getitem__) or [smallest]
 
 
+def _early_loads(step: Map) -> list[Scalar]:
+    """The constants of a row's step, such as a norm's scale, which load while the kernel before still runs.
+
+    The compilers move no load ahead of a reduction, so its whole latency would come after that.
+    """
+    guarded = {value.args[0] for value in walk(*step.values) if value.op == "within"}
+    found = [each for each in loads(*step.values) if each.stored.role == "constant" and not each.operands]
+    return [each for each in found if each not in guarded][:_MOST_EARLY_LOADS]
+
+
 @memoized_by_step
 def write(step: Map, tactic: Tactic, target: Target) -> Candidate:
     source, step = Source(target), unrolled(step, tactic.patch) if tactic.patch else step
@@ -137,6 +154,10 @@ def write(step: Map, tactic: Tactic, target: Target) -> Candidate:
         side(source, "m", rows, row_tile, tactic.m, 0),
         side(source, "n", columns, column_tile, tactic.n, 1),
     )
+    if step.row is not None:
+        for load in _early_loads(step):
+            tile.value(load)
+        source.start_next_kernel()  # a norm ends too soon to hide the loads of the next GEMM's weights
     for store in step.stores:
         tile.value(store.value)  # every load comes ahead of the first store, so that they overlap
     for store in step.stores:

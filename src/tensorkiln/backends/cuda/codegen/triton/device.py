@@ -16,6 +16,13 @@ def wait_for_inputs():
 
 
 @triton.jit
+def start_next_kernel():
+    tl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; // $0", "=r,~{memory}", [], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def wait_for_counter(counter, least):
     """Waits until other blocks have raised an int64 that far. What they wrote before is then visible."""
     tl.inline_asm_elementwise(

@@ -66,7 +66,7 @@ def as_function(kernel: KernelText) -> tuple[str, str]:
     name = f"{kernel.name}_{zlib.crc32(kernel.text.encode()):08x}"
     helpers, _, text = kernel.text.rpartition(f"def {kernel.name}(")
     text = text.replace("tl.program_id(0)", "program").replace("tl.num_programs(0)", "programs")
-    text = re.sub(r"\n +wait_for_inputs\(\)", "", text)
+    text = re.sub(r"\n +(wait_for_inputs|start_next_kernel)\(\)", "", text)
     return name, f"{helpers}@triton.jit\ndef {name}(program, programs, {text}"
 
 
@@ -161,6 +161,11 @@ class Source:
         """A line that writes memory."""
         self._wait()
         self.line(text)
+
+    def start_next_kernel(self) -> None:
+        """Without this, the next kernel starts once the inputs of this one are ready."""
+        if self._target.early_start:
+            self._lines.append("start_next_kernel()")
 
     def _wait(self) -> None:
         if self._target.early_start and not self._waited:

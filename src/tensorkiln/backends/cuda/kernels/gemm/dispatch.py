@@ -69,9 +69,8 @@ def interleaved_tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> 
         streamed = _native(sm90_tma_split, step, target, dims)
         # Whole operands load soonest, but only while they leave room for the kernel before to run.
         is_light = bool(split_k) and 2 * split_k[0].shared_bytes(None) <= target.shared_bytes
-        in_one_wave = (
-            (split_k[:5], streamed[:5]) if is_light else (streamed[:5], split_k[: 5 if streamed else 0])
-        )
+        streams = streamed[:9:2], streamed[1:9:2]
+        in_one_wave = (split_k[:5], *streams) if is_light else (*streams, split_k[: 3 if streamed else 0])
         if any(in_one_wave):
             return [*interleaved(*in_one_wave, tma[:2]), *own[:1], *others[:1]]
         return [*tma[:5], *own[:1], *split_k[:1], *tma[5:8], *others[:1]]

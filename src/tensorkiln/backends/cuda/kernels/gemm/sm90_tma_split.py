@@ -51,17 +51,15 @@ def tactics(step: Gemm, target: Target, dims: Mapping[str, int]) -> list[Tactic]
         )  # large clusters leave some SMs of a group idle
         if slots >= min(3, bare.chunks) and blocks <= most and products * n <= 128:
             tactic = dataclasses.replace(bare, slots=slots)
-            costs[tactic] = _cycles(tactic, problem, blocks, target)
+            costs[tactic] = _cycles(tactic, problem, blocks)
     return ranked(costs, lambda tactic: (tactic.m, tactic.n, tactic.split), 0.05)
 
 
-def _cycles(tactic: Tactic, problem: Problem, blocks: int, target: Target) -> float:
-    """Fitted on an H200, within transformers. A large block keeps its neighbours from starting early."""
-    copies = 50 * tactic.chunks * tactic.groups + 390 * (tactic.chunks / tactic.slots - 1)
-    exchange = 125 * (tactic.split - 1) + tactic.inbox_bytes / 36
-    is_large = 2 * tactic.bytes_for(problem.products) > target.shared_bytes
-    crowding = is_large * (270 + 5 * blocks) + 7 * max(blocks - 0.75 * target.processors, 0)
-    return 3000 + copies + exchange + crowding + 1.6 * tactic.n * (problem.epilogue_instructions + 1)
+def _cycles(tactic: Tactic, problem: Problem, blocks: int) -> float:
+    """Fitted on an H200, within transformers. SMs that a kernel leaves free let the next one start early."""
+    copies = 80 * tactic.chunks * tactic.groups + 960 * (tactic.chunks / tactic.slots - 1)
+    epilogue = 2.2 * tactic.n * (problem.epilogue_instructions + 1)
+    return 1500 + copies + tactic.inbox_bytes / 55 + 18 * blocks + epilogue
 
 
 def write(step: Gemm, tactic: Tactic, target: Target) -> Candidate:
