@@ -11,11 +11,11 @@ import onnx_ir as ir
 from tensorkiln.engine.errors import ModelError, nearest
 from tensorkiln.engine.text import printable
 from tensorkiln.graph import OPSET
-from tensorkiln.graph.fused_operators import CONTRIB
 from tensorkiln.graph.infer import find_schema
 from tensorkiln.graph.plugins import PLUGINS
 from tensorkiln.graph.quantized_operators import QUANTIZED_OPERATORS
 from tensorkiln.graph.query import attribute, is_op, operands
+from tensorkiln.graph.restating import CONTRIB
 from tensorkiln.graph.single_node import runtime_operators
 from tensorkiln.graph.tensorrt_qdq import is_tensorrt_qdq
 from tensorkiln.runtime.operators import find_operator

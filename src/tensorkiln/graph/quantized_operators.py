@@ -17,8 +17,10 @@ import onnx_ir as ir
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.weights import Array
 from tensorkiln.graph.build import Builder
-from tensorkiln.graph.fused_operators import CONTRIB, UnfitError, embedding, need, packed_attention, restate
+from tensorkiln.graph.fused_attention import packed_attention
+from tensorkiln.graph.fused_operators import embedding
 from tensorkiln.graph.query import QDQ, attribute, constant, operand, rank, required
+from tensorkiln.graph.restating import CONTRIB, UnfitError, need, restate
 from tensorkiln.graph.stored_weights import WEIGHT_TYPE
 from tensorkiln.graph.sweep import Replacement
 

@@ -9,7 +9,6 @@ from tensorkiln.backends.cpu.builder import CpuBuilder
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.encoding import encode
 from tensorkiln.graph.edit import remove, take_over
-from tensorkiln.graph.fused_operators import CONTRIB
 from tensorkiln.graph.query import (
     attribute,
     constant,
@@ -21,6 +20,7 @@ from tensorkiln.graph.query import (
     rank,
     required,
 )
+from tensorkiln.graph.restating import CONTRIB
 from tensorkiln.graph.stored_weights import (
     decoded,
     dequantized,

@@ -19,10 +19,10 @@ from tensorkiln.backends.cpu.operands import HALF_INT32, Activation, Filter, exa
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.engine.weights import Array, Weight
 from tensorkiln.graph.edit import take_over
-from tensorkiln.graph.fused_operators import CONTRIB
 from tensorkiln.graph.precision import REASON
 from tensorkiln.graph.quant_params import QuantParams, per_tensor_params
 from tensorkiln.graph.query import WEIGHTED, constant, dims, op, operand, sole_reader
+from tensorkiln.graph.restating import CONTRIB
 
 _THIN_GROUP = 8  # input channels; below this, ONNX Runtime's grouped ConvInteger is far slower than float
 

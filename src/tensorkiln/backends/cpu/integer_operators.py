@@ -8,8 +8,8 @@ import onnx_ir as ir
 from tensorkiln.backends.cpu.builder import CpuBuilder
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph.edit import make_constant
-from tensorkiln.graph.fused_operators import CONTRIB
 from tensorkiln.graph.query import constant, operand, required
+from tensorkiln.graph.restating import CONTRIB
 
 # The slots of the weights and their zero point, for each operator whose first input is its data.
 _SLOTS = {

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from tensorkiln.backends.cpu.builder import CpuBuilder, ints
 from tensorkiln.engine.weights import Array
-from tensorkiln.graph.fused_operators import CONTRIB
+from tensorkiln.graph.restating import CONTRIB
 
 _INT16_MAX = 32767
 _SAFE_PAIR = _INT16_MAX // 255
