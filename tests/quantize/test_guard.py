@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.quantize.accuracy import guard
 from tensorkiln.quantize.accuracy.guard import _first_good
 from tests.support.graphs import noise, run_plainly
 from tests.support.quantization import (
@@ -23,7 +24,7 @@ DATA = images(24)
 HEADER = '<ir_version: 9, opset_import: ["" : 18]>'
 
 
-def fragile():
+def fragile(depth=0):
     """`tiny` takes the difference of two channels that are nearly equal, which rounding drowns."""
     net = Net("n", 3, 12, 12)
     x = net.relu("r1", net.conv("c1", net.x, 3, 16))
@@ -31,6 +32,8 @@ def fragile():
     pair = net.named("pair", net.op("Conv", x, shared + net.weights(2, 16, 1, 1) / 400))
     x = net.named("tiny", net.op("Conv", pair, np.float32([400, -400]).reshape(1, 2, 1, 1)))
     x = net.relu("r3", net.conv("c3", x, 1, 16))
+    for number in range(depth):
+        x = net.relu(f"more{number}.relu", net.conv(f"more{number}", x, 16, 16))
     return net.model(y=net.conv("c4", x, 16, 16))
 
 
@@ -41,6 +44,15 @@ def test_only_the_sensitive_layers_move_and_are_listed():
     assert "accuracy guard" in next(row["reason"] for row in engine.report["layers"] if row["name"] == "tiny")
     assert engine.report["int8_mac_fraction"] > 0.95
     assert engine_snr(engine, fragile(), images(8, seed=3)) > 25
+
+
+def test_a_model_that_is_ranked_in_blocks_still_moves_single_layers(monkeypatch):
+    for constant, value in (("_SEARCH_WORK", 1), ("_RESTORING_WORK", 1), ("_FEWEST_TRIALS", 3)):
+        monkeypatch.setattr(guard, constant, value)
+    moved = build(fragile(depth=7), DATA, max_drop=0.1, task="regression").report["accuracy"][
+        "moved_to_float"
+    ]
+    assert "tiny" in moved and set(moved) <= {"pair", "tiny"}
 
 
 def metric_against(model):

@@ -31,6 +31,7 @@ Metric: TypeAlias = Callable[[ir.Model], float]  # the user's score of a portabl
 
 _SEARCH_WORK = 3e12  # multiply-accumulates that ranking may spend; counted, not timed, so that builds repeat
 _PROBE_SAMPLES = 8
+_FEWEST_TRIALS, _FEWEST_OPENED = 16, 2
 _WORTH_MOVING = 0.85  # of the noise before
 _HARMLESS = 1.1  # times the noise before
 _ALLOWANCE, _SMALLER_ALLOWANCE = 0.15, 0.1  # of the arithmetic in INT8, and of the time that INT8 saves
@@ -219,21 +220,37 @@ class Guard:
 
     @functools.cached_property
     def _ranking(self) -> list[tuple[Layers, float]]:
-        """Each unit with the noise that it alone causes in low precision, most noise for its cost first."""
+        """Each unit with the noise that it alone causes in low precision, most noise for its cost first.
+
+        A large model is measured in blocks of units, and then the noisiest blocks unit by unit.
+        """
         units, run = self.units, self.network.work
         making = 0 if self.replay and self.judge else self.network.making
         samples = int(min(max((_SEARCH_WORK / len(units) - making) // run, 1), _PROBE_SAMPLES))
         if self.judge is not None and self.verdict(frozenset()).loses_rare_values:
             samples = len(self.judge.judged)
-        size = -(-len(units) // max(int(_SEARCH_WORK // (making + samples * run)), 16))
-        units = [frozenset().union(*units[start : start + size]) for start in range(0, len(units), size)]
-        ranking: list[tuple[Layers, float]] = []
+        trials = max(int(_SEARCH_WORK // (making + samples * run)), _FEWEST_TRIALS)
+        size = -(-len(units) // trials)
+        blocks = {frozenset().union(*(some := units[n : n + size])): some for n in range(0, len(units), size)}
+        noises = self._measured(list(blocks), samples)
+        if size > 1:
+            loudest = sorted(blocks, key=noises.__getitem__, reverse=True)[
+                : max(trials // size, _FEWEST_OPENED)
+            ]
+            noises = {block: noise for block, noise in noises.items() if block not in loudest}
+            noises |= self._measured([unit for block in loudest for unit in blocks[block]], samples)
+        least = _LEAST_COST / len(noises)
+        return sorted(
+            noises.items(), key=lambda item: -item[1] / max(self.network.time_share(item[0]), least)
+        )
+
+    def _measured(self, units: list[Layers], samples: int) -> dict[Layers, float]:
+        noises: dict[Layers, float] = {}
         self.progress("Finding sensitive layers", 0, len(units))
         for unit, noise in zip(units, self._noises(units, samples), strict=True):
-            ranking.append((unit, noise))
-            self.progress("Finding sensitive layers", len(ranking), len(units))
-        least = _LEAST_COST / len(units)
-        return sorted(ranking, key=lambda item: -item[1] / max(self.network.time_share(item[0]), least))
+            noises[unit] = noise
+            self.progress("Finding sensitive layers", len(noises), len(units))
+        return noises
 
     def _noises(self, units: list[Layers], samples: int) -> Iterator[float]:
         """In INT8 they leave out FP16's roundings, which would only add the same noise to each."""
