@@ -14,7 +14,7 @@ from tensorkiln.graph.quant_params import QuantParams
 from tensorkiln.graph.query import name, op, required
 from tensorkiln.quantize.data.sources import Feeds
 from tensorkiln.quantize.network import Network
-from tensorkiln.quantize.qdq.emit import emit, round_trip, set_weights
+from tensorkiln.quantize.qdq.emit import emit, quantize_by_token, round_trip, set_weights
 from tensorkiln.quantize.qdq.placement import place
 from tensorkiln.quantize.qdq.scales import Quantization, share_params
 
@@ -38,8 +38,11 @@ def make_replay(network: Network, plan: Quantization, units: Sequence[frozenset[
     switches = {unit: make_input("tensorkiln/quantized", (), ir.DataType.BOOL) for unit in units}
     model.graph.inputs.extend(switches.values())
     for unit, switch in switches.items():
+        if (data := name(network.layers[min(unit)].data)) in plan.storage.by_token:
+            for key in unit:
+                _switch_layer(nodes[key], switch, None, lambda copy: _quantize(copy, network, plan))
+            continue
         placement = place(network, unit, plan.storage.ranges)
-        data = name(network.layers[min(unit)].data)
         params = share_params(network, placement, plan.storage.ranges)[data]
         for reader, slot in placement.readers[data]:
             if reader in unit:
@@ -63,14 +66,18 @@ def _quantize(node: ir.Node, network: Network, plan: Quantization) -> ir.Value:
 
 
 def _switch_layer(
-    node: ir.Node, switch: ir.Value, params: QuantParams, quantize: Callable[[ir.Node], ir.Value]
+    node: ir.Node, switch: ir.Value, params: QuantParams | None, quantize: Callable[[ir.Node], ir.Value]
 ) -> None:
+    """Without `params`, each token has its own scale."""
     assert node.graph is not None
     result, readers = node.outputs[0], list(node.outputs[0].uses())
     on = _branch(node, result)
     copy = Builder.before(on[0]).like(node, *node.inputs)
-    copy.replace_input_with(0, round_trip(copy, required(node, 0), params, name(node)))
     on[-1].replace_input_with(0, quantize(copy))
+    if params is None:
+        quantize_by_token([copy])
+    else:
+        copy.replace_input_with(0, round_trip(copy, required(node, 0), params, name(node)))
     chosen = Builder.after(node)("If", switch, then_branch=on, else_branch=_branch(node, result))
     take_over(result, chosen, readers)
     for slot in (slot for slot, output in enumerate(node.graph.outputs) if output is result):

@@ -30,6 +30,7 @@ from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.optimize.channel_tracing import Family, find_families
 from tensorkiln.quantize.optimize.equalization import Equalizer, recipes_for
 from tensorkiln.quantize.optimize.gptq import LayerInputs, QuantizedWeights, quantize_weights
+from tensorkiln.quantize.optimize.token_scales import normed_tensors, uneven_tensors
 from tensorkiln.quantize.qdq.emit import emit
 from tensorkiln.quantize.qdq.placement import place
 from tensorkiln.quantize.qdq.scales import Quantization, Storage
@@ -39,6 +40,7 @@ T = TypeVar("T")
 
 _MOST_FOR_MOMENTS = 256  # samples. The patches are a fixed number, so more would each give only a few
 _RECIPE_WORK, _FEWEST_FOR_RECIPES = 3e11, 16  # in measuring one recipe, and the samples that it still gets
+_MOST_FOR_TOKENS, _WORTH_TOKENS = 8, 0.85  # samples, and the share of the noise that may remain
 
 
 @dataclass(frozen=True)
@@ -124,12 +126,17 @@ class Calibrator:
                 )
 
             some = None if network.is_large else max(int(_RECIPE_WORK // network.work), _FEWEST_FOR_RECIPES)
-            report["recipe"] = self._best_recipe(
-                list(recipes),
-                lambda key: judge.measure(emit(network, plan_from(key), placement.layers, {}), some),
-            )
+
+            def measure(plan: Quantization) -> Verdict:
+                return judge.measure(emit(network, plan, placement.layers, {}), some)
+
+            report["recipe"], verdict = self._best_recipe(list(recipes), lambda key: measure(plan_from(key)))
             fitted.merge(Statistics(held.samples, peaks=held.peaks, exact_scales=held.exact_scales))
             plan = plan_from(report["recipe"])
+            if verdict is None or not verdict.against(self.options.max_drop).on_aim:
+                groups = samples.groups(judge.judged[:_MOST_FOR_TOKENS])
+                plan = self._with_token_scales(plan, normed_tensors(network, given), groups, measure)
+            report["scaled_by_token"] = sorted(plan.storage.by_token)
         report["always_zero"] = [key for key in placement.readers if everything.extremes.get(key) == (0, 0)]
         # A tensor that was empty in every sample, such as a decoder's first cache, has no known range.
         unseen = [
@@ -151,16 +158,31 @@ class Calibrator:
             warn(f"Some layers stay in float, since {reason}. Calibrate on samples that fill it too.")
         return Calibration(plan, ranges, everything.extremes, report, unranged), judge
 
-    def _best_recipe(self, recipes: list[str], measure: Callable[[str], Verdict]) -> str:
+    def _best_recipe(
+        self, recipes: list[str], measure: Callable[[str], Verdict]
+    ) -> tuple[str, Verdict | None]:
         """The one of least noise. For a large network, the first that is well within the aims will do."""
-        noises = dict.fromkeys(recipes, 0.0)
+        verdicts: dict[str, Verdict] = {}
         for done, recipe in enumerate(recipes if len(recipes) > 1 else ()):
             self.options.progress("Choosing ranges", done, len(recipes))
-            verdict = measure(recipe)
+            verdicts[recipe] = verdict = measure(recipe)
             if self.network.is_large and verdict.is_ample:
-                return recipe
-            noises[recipe] = verdict.noise
-        return min(recipes, key=noises.__getitem__)
+                return recipe, verdict
+        return min(verdicts.items(), key=lambda item: item[1].noise, default=(recipes[0], None))
+
+    def _with_token_scales(
+        self,
+        plan: Quantization,
+        tensors: list[str],
+        groups: Iterator[Group],
+        measure: Callable[[Quantization], Verdict],
+    ) -> Quantization:
+        """They cost a little time, so they stay only if they take away a good part of the error."""
+        if not tensors:
+            return plan
+        uneven = uneven_tensors(self.network, plan.storage, tensors, list(groups), self.runner)
+        tried = dataclasses.replace(plan, storage=dataclasses.replace(plan.storage, by_token=uneven))
+        return tried if uneven and measure(tried).noise < _WORTH_TOKENS * measure(plan).noise else plan
 
     def _observe(
         self, samples: Samples, tensors: list[str], families: list[Family]

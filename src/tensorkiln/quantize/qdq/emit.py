@@ -6,7 +6,7 @@ import base64
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -20,6 +20,7 @@ from tensorkiln.graph.query import activations, constant, name, op, operand, req
 from tensorkiln.quantize.layers import WeightedLayer, is_normed_shortcut
 from tensorkiln.quantize.network import Network
 from tensorkiln.quantize.optimize.channel_tracing import ceiling
+from tensorkiln.quantize.qdq.per_token import UNIT_RANGE, rescale, row_peaks
 from tensorkiln.quantize.qdq.placement import Placement, place
 from tensorkiln.quantize.qdq.scales import Quantization, Storage, share_params
 
@@ -32,7 +33,8 @@ def emit(
     network: Network, plan: Quantization, layers: frozenset[str], reasons: Mapping[str, str]
 ) -> ir.Model:
     """The model with `layers` in integers. `reasons` says why others are not."""
-    placement = place(network, layers, plan.storage.ranges)
+    by_token = frozenset(key for key in layers if name(network.layers[key].data) in plan.storage.by_token)
+    placement = place(network, layers - by_token, plan.storage.ranges)
     params = share_params(network, placement, plan.storage.ranges)
     model = network.model.clone()
     nodes = {name(node): node for node in model.graph}
@@ -50,8 +52,23 @@ def emit(
             restored = round_trip(first, values[key], params[key], key)
             for reader, slot in readers:
                 nodes[reader].replace_input_with(slot, restored)
+    for unit in network.by_input(by_token):
+        quantize_by_token([nodes[key] for key in sorted(unit, key=order.__getitem__)])
     tidy(model)
     return model
+
+
+def quantize_by_token(layers: Sequence[ir.Node]) -> None:
+    """They read one tensor, and come in the graph's order."""
+    data = required(layers[0], 0)
+    b = Builder.before(layers[0], f"{name(data)}/tokens")
+    peaks = row_peaks(b, data)
+    restored = round_trip(layers[0], b("Mul", data, b("Reciprocal", peaks)), UNIT_RANGE, b.scope)
+    for layer in layers:
+        layer.replace_input_with(0, restored)
+        last = rescale(layer, peaks)
+        if record := layer.metadata_props.pop(f"{_FACTORS}.0", None):
+            last.metadata_props[f"{_FACTORS}.0"] = record
 
 
 def round_trip(before: ir.Node, value: ir.Value, params: QuantParams, stem: str) -> ir.Value:

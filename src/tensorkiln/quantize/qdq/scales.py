@@ -25,6 +25,9 @@ class Storage:
     factors: dict[str, Array] = field(default_factory=dict)
     offsets: dict[str, Array] = field(default_factory=dict)  # only of tensors that have factors
     multiplied: frozenset[str] = frozenset()  # tensors that take their factors from a Mul, not from weights
+    by_token: frozenset[str] = (
+        frozenset()
+    )  # tensors that layers read with a scale for each row, not in a range
 
 
 @dataclass(frozen=True)

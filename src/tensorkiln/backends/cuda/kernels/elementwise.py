@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.codegen.kernel import Candidate
 from tensorkiln.backends.cuda.codegen.triton.source import Source
 from tensorkiln.backends.cuda.codegen.triton.tile import Tile, side
-from tensorkiln.backends.cuda.ir.index import Var, extent_of, extents, highest, power_of_two, tile_count
+from tensorkiln.backends.cuda.ir.index import Var, expr, extent_of, extents, highest, power_of_two, tile_count
 from tensorkiln.backends.cuda.ir.scalar import Scalar, loads, walk
 from tensorkiln.backends.cuda.ir.steps import Map
 from tensorkiln.backends.cuda.kernels.access import narrowest, offsets, run_together
@@ -149,11 +149,8 @@ def write(step: Map, tactic: Tactic, target: Target) -> Candidate:
     source, step = Source(target), unrolled(step, tactic.patch) if tactic.patch else step
     rows, columns, _ = _sides(step)
     row_tile, column_tile = source.grid(tile_count(rows, tactic.m), tile_count(columns, tactic.n))
-    tile = Tile(
-        source,
-        side(source, "m", rows, row_tile, tactic.m, 0),
-        side(source, "n", columns, column_tile, tactic.n, 1),
-    )
+    down = side(source, "m", rows, row_tile, tactic.m, 0)
+    tile = Tile(source, down, side(source, "n", columns, column_tile, tactic.n, 1))
     if step.row is not None:
         for load in _early_loads(step):
             tile.value(load)
@@ -161,5 +158,14 @@ def write(step: Map, tactic: Tactic, target: Target) -> Candidate:
     for store in step.stores:
         tile.value(store.value)  # every load comes ahead of the first store, so that they overlap
     for store in step.stores:
-        tile.store(store, step.atomic)
+        if (
+            step.row is not None
+            and store.limits == (-expr(step.row),)
+            and "n" not in tile.value(store.value).varies
+        ):
+            once = Tile(source, down, side(source, "n0", (), expr(0), 1, 1), {step.row: expr(0)})
+            once.provide(store.value, tile.value(store.value))
+            once.store(store, step.atomic)
+        else:
+            tile.store(store, step.atomic)
     return source.finish("elementwise", str(tactic), tactic.warps)

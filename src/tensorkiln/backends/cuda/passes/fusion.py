@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TypeVar
 
-from tensorkiln.backends.cuda.ir.index import recombine
+from tensorkiln.backends.cuda.ir.index import Var, expr, recombine
 from tensorkiln.backends.cuda.ir.scalar import cast, rewrite, unproved, walk
 from tensorkiln.backends.cuda.ir.steps import Chain, Gemm, Map, Program, Step, Store, readers_and_writers
 from tensorkiln.backends.cuda.ir.storage import Stored, inside
-from tensorkiln.backends.cuda.passes.index_inversion import invert
+from tensorkiln.backends.cuda.passes.index_inversion import Inverse, invert
 from tensorkiln.backends.cuda.targets import Target
 
 S = TypeVar("S", bound=Step)
@@ -42,7 +42,7 @@ def fuse_epilogues(program: Program, target: Target) -> None:
                 continue
             if any(len(writers[stored]) > 1 for stored in inputs if writer in writers[stored]):
                 continue
-            if (stores := _moved_stores(reader, writer)) is None:
+            if (stores := moved_stores(reader, writer)) is None:
                 continue
             for stored in inputs:
                 readers[stored].discard(reader)
@@ -86,32 +86,33 @@ def drop_unused(steps: list[Step]) -> list[Step]:
     return kept[::-1]
 
 
-def with_sole_reader(program: Program, kind: type[S]) -> Iterator[tuple[S, Map]]:
-    """Each step of that kind whose one result only a plain elementwise step reads, and that step.
+def with_first_reader(program: Program, kind: type[S]) -> Iterator[tuple[S, Map, set[Stored]]]:
+    """Each step of that kind whose results a plain elementwise step reads first, that step, and the results
+    that others read too.
 
     The first could run as late as the second, since nothing that it reads is changed in place.
     """
+    order = {step: number for number, step in enumerate(program.steps)}
     readers, writers = readers_and_writers(program.steps)
-    for step in list(program.steps):
-        if type(step) is not kind or len(step.stores) > 1 or step.stores[0].limits:
+    for step in [each for each in program.steps if type(each) is kind]:
+        results, earlier = step.writes(), (each for read in step.reads() for each in writers[read])
+        reader = min(
+            (each for stored in results for each in readers[stored]), key=order.__getitem__, default=None
+        )
+        if type(reader) is not Map or reader.row or reader.overwrites or any(map(reader.places_by, results)):
             continue
-        stored, earlier = step.stores[0].target, (each for read in step.reads() for each in writers[read])
-        if stored.role != "scratch" or not len(readers[stored]) == len(writers[stored]) == 1:
-            continue
-        (reader,) = readers[stored]
-        if type(reader) is not Map or reader.row or reader.overwrites or reader not in program.steps:
-            continue
-        if not reader.places_by(stored) and not any(
-            isinstance(each, Map) and each.overwrites for each in earlier
-        ):
-            yield step, reader
+        is_plain = len(results) == len(step.stores) and not any(store.limits for store in step.stores)
+        is_own = all(stored.role == "scratch" and writers[stored] == [step] for stored in results)
+        can_wait = not any(isinstance(each, Map) and each.overwrites for each in earlier)
+        if is_plain and is_own and can_wait and reader in program.steps:
+            yield step, reader, {stored for stored in results if readers[stored] != [reader]}
 
 
 def _is_needed(store: Store, readers: dict[Stored, set[Step]]) -> bool:
     return store.target.role == "output" or bool(readers[store.target])
 
 
-def _moved_stores(reader: Map, writer: Step) -> list[Store] | None:
+def moved_stores(reader: Map, writer: Step) -> list[Store] | None:
     """The reader's stores in terms of the writer's axes, if it reads one element of the writer's for each."""
     written = {store.target: store for store in writer.stores}
     links = [load for load in reader.loads() if load.stored in written]
@@ -123,6 +124,8 @@ def _moved_stores(reader: Map, writer: Step) -> list[Store] | None:
     if reader.size.usual * LEAST_SHARE < writer.size.usual or reader.size.usual > writer.size.usual:
         return None
     if (inverse := invert(reader.axes, links[0].index, source.index)) is None:
+        return None
+    if reader.row is not None and (source.limits or not _has_same_rows(reader.row, writer, inverse)):
         return None
     for link in links:
         other = written[link.stored]
@@ -145,3 +148,11 @@ def _moved_stores(reader: Map, writer: Step) -> list[Store] | None:
         return None
     padded = (store for store in stores if store.target.needs_zeros)
     return stores if all(map(writer.fills_padding, padded)) else None
+
+
+def _has_same_rows(row: Var, writer: Step, inverse: Inverse) -> bool:
+    """Whether a reduction along `row` is one along the whole of the writer's own row."""
+    if not isinstance(writer, Map) or writer.row is None or inverse.limits:
+        return False
+    along = [axis for axis, at in inverse.places.items() if writer.row in at.leaves]
+    return along == [row] and inverse.places[row] == expr(writer.row) and row.extent == writer.row.extent

@@ -21,7 +21,7 @@ from tensorkiln.backends.cuda.ir.scalar import (
 )
 from tensorkiln.backends.cuda.ir.steps import Gemm, Map, Program, Store
 from tensorkiln.backends.cuda.ir.storage import Stored, constant, inside
-from tensorkiln.backends.cuda.passes.fusion import with_sole_reader
+from tensorkiln.backends.cuda.passes.fusion import with_first_reader
 from tensorkiln.backends.cuda.passes.index_inversion import invert
 from tensorkiln.backends.cuda.targets import Target
 from tensorkiln.engine.dtypes import DType
@@ -33,8 +33,8 @@ _MOST_VALUES = 100
 def fuse_pairs(program: Program, target: Target) -> None:
     if target.native != "hopper":
         return
-    for step, reader in with_sole_reader(program, Gemm):
-        if _join(step, reader):
+    for step, reader, shared in with_first_reader(program, Gemm):
+        if len(step.stores) == 1 and not shared and _join(step, reader):
             program.steps.remove(step)
             program.steps[program.steps.index(reader)] = step
 

@@ -1,7 +1,8 @@
 """Projection fusion: linear layers that read the same tensor, such as Q, K and V, become one GEMM.
 
-It is legal where each layer's epilogue is a scale and a bias for each column, and where the results lead to
-one attention step, directly or through elementwise steps. Those then read their own columns of one buffer.
+It is legal where each layer's epilogue is a scale and a bias for each column, and at most a scale for each
+row that all share, and where the results lead to one attention step, directly or through elementwise steps.
+Those then read their own columns of one buffer.
 """
 
 from __future__ import annotations
@@ -15,7 +16,17 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorkiln.backends.cuda.ir.index import Expr, Shape, Var, expr, exprs, flatten, product, total
-from tensorkiln.backends.cuda.ir.scalar import Scalar, cast, load, node, result, rewrite, unproved
+from tensorkiln.backends.cuda.ir.scalar import (
+    Scalar,
+    cast,
+    literal,
+    load,
+    node,
+    result,
+    rewrite,
+    unproved,
+    walk,
+)
 from tensorkiln.backends.cuda.ir.steps import (
     Attention,
     DotProduct,
@@ -42,6 +53,7 @@ class _Projection:
     outer: tuple[int, ...]
     inner: tuple[int, ...]
     affine: _Affine
+    row_scale: Scalar | None
 
     @property
     def target(self) -> Stored:
@@ -60,9 +72,8 @@ def fuse_projections(program: Program, target: Target) -> None:
             stored = found.target
             if len(writers[stored]) == 1 and all(_can_be_moved(each, stored) for each in readers[stored]):
                 rounding = step.stores[0].value.op == "saturate"
-                alike[step.rows, step.main.left, step.main.depth, found.rows, stored.dtype, rounding].append(
-                    found
-                )
+                data = step.rows, step.main.left, step.main.depth, found.row_scale
+                alike[data, found.rows, stored.dtype, rounding].append(found)
     for group in alike.values():
         # Cross-attention's keys and values are left to their own layers, or all would be held at once.
         uses = [{*readers[each.target]} for each in group]
@@ -101,8 +112,21 @@ def _projection(step: Gemm) -> _Projection | None:
         product(stored.shape[axis] for axis in inner) == column.extent
         and column.extent % lanes(stored.dtype) == 0
     )
-    affine = _affine(store.value.args[0] if store.value.op == "saturate" else store.value, column)
-    return _Projection(step, outer, inner, affine) if is_dense and whole and affine else None
+    value, row_scale = _without_row_scale(store.value, column)
+    affine = _affine(value.args[0] if value.op == "saturate" else value, column)
+    return _Projection(step, outer, inner, affine, row_scale) if is_dense and whole and affine else None
+
+
+def _without_row_scale(value: Scalar, column: Var) -> tuple[Scalar, Scalar | None]:
+    """Takes out a load by row that multiplies the sums, if they are used only so."""
+    for each in (each for each in walk(value) if each.op == "mul"):
+        sums, scale = each.args
+        by_row = scale.op == "load" and scale.stored.recipe is None and not scale.operands
+        if by_row and all(column not in at.leaves for at in scale.index):
+            plain, rest = _affine(sums, column), rewrite(value, {}, {each: literal(1)}.get)
+            if plain and not plain[1].any() and all(other.op != "result" for other in walk(rest)):
+                return rewrite(value, {}, {each: sums}.get), scale
+    return value, None
 
 
 def _affine(value: Scalar, column: Var) -> _Affine | None:
@@ -155,6 +179,7 @@ def _join(members: Sequence[_Projection], readers: Mapping[Stored, list[Step]]) 
     )
     value, store = cast(result(first.accumulator), DType.FLOAT32), first.stores[0]
     value = value * load(constant(factors), [expr(column)]) if (factors != 1).any() else value
+    value = value if members[0].row_scale is None else value * members[0].row_scale
     value = value + load(constant(shifts), [expr(column)]) if shifts.any() else value
     value = node("saturate", store.value.dtype, value) if store.value.op == "saturate" else value
     recipe, *rest = (recipe for step in steps if (recipe := step.main.right.stored.recipe))
