@@ -191,3 +191,12 @@ def test_outlier_channels_of_a_norm_move_into_the_weights_beside_a_residual():
     assert engine_snr(engine, model, noise(8, 12, 32)) > 30
     (add,) = (node for node in portable(engine).graph if node.outputs[0].name == "total")
     assert add.inputs[0].name == "normed"
+
+
+def test_a_small_classifier_on_one_token_stays_in_float():
+    net = Net("n", 48, 32)
+    tokens = net.named("tokens", net.op("MatMul", net.x, noise(32, 32)))
+    first = net.op("LayerNormalization", net.op("Gather", tokens, 0, axis=1), noise(32))
+    engine = build(net.model(y=net.named("y", net.op("MatMul", first, noise(32, 8)))), noise(16, 48, 32))
+    found = precisions(engine)
+    assert (found["tokens"], found["y"]) == ("int8", "fp32")

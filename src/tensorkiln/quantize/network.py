@@ -19,9 +19,11 @@ from tensorkiln.graph.branches import behind_gates
 from tensorkiln.graph.precision import is_fp32, keep_fp32
 from tensorkiln.graph.query import (
     ELEMENTWISE,
+    NORMS,
     RESHAPES,
     WEIGHTED,
     activations,
+    attribute,
     constant,
     macs,
     name,
@@ -137,7 +139,7 @@ def survey(
     pooled: set[ir.Value] = set()
     for node in model.graph:
         small = op(node) in WEIGHTED and network.share([name(node)]) < _SMALL_SHARE
-        follows = small or op(node) in ELEMENTWISE | RESHAPES
+        follows = small or op(node) in ELEMENTWISE | RESHAPES or op(node) in NORMS
         if _is_global_pool(node, shapes) or (follows and pooled.issuperset(variables(node))):
             pooled.update(node.outputs)
         if op(node) not in WEIGHTED:
@@ -219,8 +221,11 @@ def _macs(node: ir.Node, shapes: dict[str, tuple[int, ...]]) -> int:
 
 
 def _is_global_pool(node: ir.Node, shapes: dict[str, tuple[int, ...]]) -> bool:
+    """A transformer's pool is often to take one token."""
     if op(node) in ("GlobalAveragePool", "GlobalMaxPool"):
         return True
+    if op(node) == "Gather" and (index := constant(node.inputs[1])) is not None and index.size == 1:
+        return len(_shape(node.inputs[0], shapes)) == 3 and attribute(node, "axis", 0) in (1, -2)
     if op(node) not in ("AveragePool", "ReduceMean"):
         return False
     data, output = _shape(node.inputs[0], shapes), _shape(node.outputs[0], shapes)
