@@ -30,7 +30,7 @@ Layers: TypeAlias = frozenset[str]
 Metric: TypeAlias = Callable[[ir.Model], float]  # the user's score of a portable graph; higher is better
 
 _SEARCH_WORK = 3e12  # multiply-accumulates that ranking may spend; counted, not timed, so that builds repeat
-_PROBE_SAMPLES = 8
+_PROBE_SAMPLES, _FEWEST_FOR_RARE = 8, 4
 _FEWEST_TRIALS, _FEWEST_OPENED = 16, 2
 _WORTH_MOVING = 0.85  # of the noise before
 _HARMLESS = 1.1  # times the noise before
@@ -226,45 +226,50 @@ class Guard:
         """
         units, run = self.units, self.network.work
         making = 0 if self.replay and self.judge else self.network.making
-        samples = int(min(max((_SEARCH_WORK / len(units) - making) // run, 1), _PROBE_SAMPLES))
-        if self.judge is not None and self.verdict(frozenset()).loses_rare_values:
-            samples = len(self.judge.judged)
+        affordable = int(max((_SEARCH_WORK / len(units) - making) // run, 1))
+        samples, order = min(affordable, _PROBE_SAMPLES), []
+        if self.judge is not None and (verdict := self.verdict(frozenset())).loses_rare_values:
+            samples, order = (
+                min(max(affordable, _FEWEST_FOR_RARE), len(self.judge.judged)),
+                verdict.runs_by_loss,
+            )
+        runs = self.judge.first_runs(samples, order) if self.judge else []
         trials = max(int(_SEARCH_WORK // (making + samples * run)), _FEWEST_TRIALS)
         size = -(-len(units) // trials)
         blocks = {frozenset().union(*(some := units[n : n + size])): some for n in range(0, len(units), size)}
-        noises = self._measured(list(blocks), samples)
+        noises = self._measured(list(blocks), runs)
         if size > 1:
             loudest = sorted(blocks, key=noises.__getitem__, reverse=True)[
                 : max(trials // size, _FEWEST_OPENED)
             ]
             noises = {block: noise for block, noise in noises.items() if block not in loudest}
-            noises |= self._measured([unit for block in loudest for unit in blocks[block]], samples)
+            noises |= self._measured([unit for block in loudest for unit in blocks[block]], runs)
         least = _LEAST_COST / len(noises)
         return sorted(
             noises.items(), key=lambda item: -item[1] / max(self.network.time_share(item[0]), least)
         )
 
-    def _measured(self, units: list[Layers], samples: int) -> dict[Layers, float]:
+    def _measured(self, units: list[Layers], runs: list[int]) -> dict[Layers, float]:
         noises: dict[Layers, float] = {}
         self.progress("Finding sensitive layers", 0, len(units))
-        for unit, noise in zip(units, self._noises(units, samples), strict=True):
+        for unit, noise in zip(units, self._noises(units, runs), strict=True):
             noises[unit] = noise
             self.progress("Finding sensitive layers", len(noises), len(units))
         return noises
 
-    def _noises(self, units: list[Layers], samples: int) -> Iterator[float]:
+    def _noises(self, units: list[Layers], runs: list[int]) -> Iterator[float]:
         """In INT8 they leave out FP16's roundings, which would only add the same noise to each."""
         if self.judge is None:
             return (self.score(self.layers) - self.score(self.layers - unit) for unit in units)
         if self.replay is not None:
             replay = self.replay()
-            verdicts = self.judge.replay(replay.model, list(map(replay.feeds, units)), samples)
+            verdicts = self.judge.replay(replay.model, list(map(replay.feeds, units)), runs)
         else:
             models = (
                 m if self.precision in QUANTIZED_PRECISIONS else simulate(m, self.precision)
                 for m in map(self.make, units)
             )
-            verdicts = map(functools.partial(self.judge.measure, samples=samples), models)
+            verdicts = map(functools.partial(self.judge.measure, runs=runs), models)
         return (verdict.noise for verdict in verdicts)
 
 

@@ -20,7 +20,7 @@ from tensorkiln.engine.weights import Array
 from tensorkiln.graph.edit import with_outputs
 from tensorkiln.graph.query import name
 from tensorkiln.quantize.accuracy.detections import ap50, count_objects, detect, parts_by_head
-from tensorkiln.quantize.accuracy.metrics import Tally, Verdict
+from tensorkiln.quantize.accuracy.metrics import Finding, Tally, Verdict
 from tensorkiln.quantize.accuracy.output_parts import find_parts, guess_task, judged_tensors
 from tensorkiln.quantize.calibrate.observer import run_group
 from tensorkiln.quantize.data.samples import Group, Sample, Samples, set_aside
@@ -108,23 +108,30 @@ class Judge:
         spare = others[count:][: int(min(_MOST_SEARCHED, _SEARCHING_WORK // runner.work))]
         return cls(model, samples, runner, held_out + others[:count], task, head, spare)
 
-    def measure(self, model: ir.Model, samples: int | None = None) -> Verdict:
-        """Judges a portable graph. On just the first `samples`, there are too few detections to judge."""
-        (verdict,) = self._verdicts(model, [{}], samples)
+    def first_runs(self, samples: int, order: Sequence[int] = ()) -> list[int]:
+        """The numbers of the runs that hold so many samples. They come in `order`, or else in their own."""
+        numbers = list(order or range(len(self._runs)))
+        ends = list(itertools.accumulate(len(self._runs[number]) for number in numbers))
+        return numbers[: 1 + bisect.bisect_left(ends, samples)]
+
+    def measure(self, model: ir.Model, runs: Sequence[int] | None = None) -> Verdict:
+        """Judges a portable graph. In just some `runs`, there are too few detections to judge."""
+        (verdict,) = self._verdicts(model, [{}], runs)
         return verdict
 
-    def replay(self, model: ir.Model, trials: Sequence[Feeds], samples: int) -> Iterator[Verdict]:
+    def replay(self, model: ir.Model, trials: Sequence[Feeds], runs: Sequence[int]) -> Iterator[Verdict]:
         """Judges a graph that has more inputs, once for each of their settings."""
-        return self._verdicts(model, trials, samples)
+        return self._verdicts(model, trials, runs)
 
-    def _verdicts(self, model: ir.Model, trials: Sequence[Feeds], samples: int | None) -> Iterator[Verdict]:
-        head, wanted = None if samples else self._head, samples or len(self.judged)
+    def _verdicts(
+        self, model: ir.Model, trials: Sequence[Feeds], some: Sequence[int] | None
+    ) -> Iterator[Verdict]:
+        head, runs = None if some else self._head, some or range(len(self._runs))
         objects = count_objects(self._objects)
-        runs = self._runs[: 1 + bisect.bisect_left(list(itertools.accumulate(map(len, self._runs))), wanted)]
         cases = (
-            (trial, next(self._samples.groups(members)), truth)
+            (trial, next(self._samples.groups(self._runs[number])), self._truth[number])
             for trial in trials
-            for members, truth in zip(runs, self._truth, strict=False)
+            for number in runs
         )
         with self._running(model, len(trials) * len(runs), keeps_memory=True) as run:
 
@@ -137,12 +144,13 @@ class Judge:
 
             with contextlib.closing(self._runner.map(errors, cases)) as found:
                 for _ in trials:
-                    tallies, detections = [Tally(part) for part in self.parts], []
+                    tallies, detections, singly = [Tally(part) for part in self.parts], [], []
                     for own, group, outputs in itertools.islice(found, len(runs)):
                         detections += detect(head, group, outputs)
+                        singly.append(Verdict(_findings(own)))
                         for tally, more in zip(tallies, own, strict=True):
                             tally.merge(more)
-                    verdict = Verdict([finding for tally in tallies for finding in tally.findings()])
+                    verdict = Verdict(_findings(tallies), singly)
                     yield verdict.with_ap50(ap50(self._objects, detections), objects) if head else verdict
 
     def _record(self, run: Run, judged: Sequence[Sample], spare: Sequence[Sample]) -> list[Result]:
@@ -185,6 +193,10 @@ class Judge:
 
     def _outputs_of(self, results: Results) -> dict[str, Array]:
         return {key: results[key] for key in self._outputs}
+
+
+def _findings(tallies: Sequence[Tally]) -> list[Finding]:
+    return [finding for tally in tallies for finding in tally.findings()]
 
 
 def _thinned(array: Array) -> Array:

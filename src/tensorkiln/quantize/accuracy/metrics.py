@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,7 @@ class Finding:
 @dataclass(frozen=True)
 class Verdict:
     findings: list[Finding]
+    runs: Sequence[Verdict] = ()  # of each run of samples by itself
 
     @property
     def noise(self) -> float:
@@ -100,6 +101,12 @@ class Verdict:
         """Such a loss may show in just one of the samples."""
         return any(f.budget in (_CONFIDENCE, _PEAK) and f.value > f.budget.limit for f in self.findings)
 
+    @property
+    def runs_by_loss(self) -> list[int]:
+        """The numbers of the runs, from the one that loses most of such values."""
+        losses = [sum(f.noise for f in run.findings if f.budget in (_CONFIDENCE, _PEAK)) for run in self.runs]
+        return sorted(range(len(losses)), key=lambda number: -losses[number])
+
     def with_ap50(self, ap50: float, objects: int) -> Verdict:
         """Adds the detections' measure. Most scores and boxes are of none, so theirs become backstops.
 
@@ -122,7 +129,7 @@ class Verdict:
                 findings.append(dataclasses.replace(finding, budget=boxes))
             else:
                 findings.append(finding)
-        return Verdict([*findings, lost])
+        return Verdict([*findings, lost], self.runs)
 
     def against(self, max_drop: float | None) -> Verdict:
         """With the user's budget, if there is one, in place of ours for each part's own measure."""
@@ -130,7 +137,8 @@ class Verdict:
             return self
         own = (f for f in self.findings if f.budget not in _NEVER_THE_USERS)
         return Verdict(
-            [dataclasses.replace(f, budget=Budget(f.budget.measure, max_drop, max_drop)) for f in own]
+            [dataclasses.replace(f, budget=Budget(f.budget.measure, max_drop, max_drop)) for f in own],
+            self.runs,
         )
 
     def describe(self) -> str:

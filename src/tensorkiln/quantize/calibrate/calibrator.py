@@ -128,7 +128,9 @@ class Calibrator:
             some = None if network.is_large else max(int(_RECIPE_WORK // network.work), _FEWEST_FOR_RECIPES)
 
             def measure(plan: Quantization) -> Verdict:
-                return judge.measure(emit(network, plan, placement.layers, {}), some)
+                return judge.measure(
+                    emit(network, plan, placement.layers, {}), judge.first_runs(some) if some else None
+                )
 
             report["recipe"], verdict = self._best_recipe(list(recipes), lambda key: measure(plan_from(key)))
             fitted.merge(Statistics(held.samples, peaks=held.peaks, exact_scales=held.exact_scales))
