@@ -9,6 +9,7 @@ from tensorkiln.backends.cuda.autotune import finalists, graph_search, selection
 from tensorkiln.backends.cuda.autotune.graph_search import descend
 from tensorkiln.engine.errors import DeviceError
 from tensorkiln.engine.progress import KilnWarning
+from tensorkiln.engine.schema import ShapeRange
 from tests.support.gpu import assert_same, model_of, noise, on_onnx_runtime, plan_for, running, tasks
 from tests.support.tuning import InProcess, untimed_tuner
 
@@ -81,6 +82,20 @@ def test_alike_layers_share_a_choice_and_keep_their_own_tensors(interpreter, tmp
     monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "other"))
     alone = tactics_with(lambda *_: [])
     assert [new != old for new, old in zip(chosen, alone, strict=True)] == [len(s.trials) > 1 for s in slots]
+
+
+def test_each_tuned_batch_has_a_round_of_its_own(interpreter):
+    arenas = []
+    model = model_of(four_layers, (X, ["n", 32]))
+    with (
+        untimed_tuner(lambda: Searching(lambda _, schedule, __: arenas.append(schedule.nbytes) or [])),
+        mock.patch.object(finalists, "_NEAR", 100),
+        mock.patch.object(finalists, "_SHORT", 100),
+        mock.patch.object(selection, "_TIMED", {True: 2, False: 1}),
+    ):
+        plan_for(model, "fp16", tune_on=0, ranges={"x0": ShapeRange((1, 32), (8, 32), (64, 32))})
+    usual, least, most = arenas
+    assert least < usual < most
 
 
 def test_a_graph_that_faults_draws_a_warning_and_changes_nothing(interpreter):

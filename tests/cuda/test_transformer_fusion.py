@@ -132,7 +132,7 @@ def test_each_length_has_the_tactics_of_a_build_for_that_length(interpreter):
     ranges = {"x0": ShapeRange((64, 16, 32), (64, 128, 32), (64, 512, 32))}
     plan = plan_for(model_of(self_attention(), (X, [64, "l", 32])), "fp16", ranges=ranges)
     assert tactics(plan, l=32) != tactics(plan, l=512)
-    for length in (32, 128, 512):
+    for length in (32, 64, 128, 384, 512):
         fixed = plan_for(model_of(self_attention(), (X, [64, length, 32])), "fp16")
         assert tactics(plan, l=length)[1:] == tactics(fixed)[1:]
 

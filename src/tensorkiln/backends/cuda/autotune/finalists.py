@@ -48,8 +48,12 @@ def finalists_of(times: Mapping[str, float]) -> list[str]:
     return [name for name in ordered if times[name] <= _NEAR * best] if best <= _SHORT else ordered[:1]
 
 
-def winners(program: Program, arena: Arena, groups: Sequence[Group], autotuner: Autotuner) -> dict[str, str]:
+def winners(
+    program: Program, arena: Arena, dims: Mapping[str, int], groups: Sequence[Group], autotuner: Autotuner
+) -> dict[str, str]:
     """The tactic for each group's key, if the program is one that this round can speed up."""
+    if all(len(group.finalists) <= 1 for group in groups):
+        return {}
     runnable = {step for step in program.steps if _runs_on_zeros(step)}
     counts = collections.Counter({group.key: len(runnable & group.members.keys()) for group in groups})
     own = [group for group in groups if counts[group.key] and group.finalists]
@@ -59,7 +63,7 @@ def winners(program: Program, arena: Arena, groups: Sequence[Group], autotuner: 
         return {}
     keys = {step: group.key for group in own for step in group.members}
     names = [[candidate.tactic for candidate, _ in group.finalists] for group in own]
-    schedule = functools.partial(_schedule, program, arena, own, runnable, autotuner)
+    schedule = functools.partial(_schedule, program, arena, dims, own, runnable, autotuner)
     choice = autotuner.search([[keys.get(step) for step in program.steps], arena.after, names], schedule)
     return {group.key: tactics[number] for group, tactics, number in zip(own, names, choice, strict=False)}
 
@@ -70,10 +74,15 @@ def _runs_on_zeros(step: Step) -> bool:
 
 
 def _schedule(
-    program: Program, arena: Arena, groups: Sequence[Group], runnable: set[Step], autotuner: Autotuner
+    program: Program,
+    arena: Arena,
+    dims: Mapping[str, int],
+    groups: Sequence[Group],
+    runnable: set[Step],
+    autotuner: Autotuner,
 ) -> Schedule:
     """Steps that have no group, or cannot run, are left out. Those after them wait for those before."""
-    sizes = (stored.nbytes.usual for stored in arena.tensors)
+    sizes = (stored.nbytes.evaluate(dims) for stored in arena.tensors)
     offsets, end = lay_out_arena(zip(sizes, arena.above, strict=True))
     numbers = {stored: number for number, stored in enumerate(arena.tensors)}
 
@@ -82,7 +91,7 @@ def _schedule(
         if stored not in numbers:
             numbers[stored] = len(offsets)
             offsets.append(end)
-            end += aligned(stored.nbytes.usual)
+            end += aligned(stored.nbytes.evaluate(dims))
         return numbers[stored]
 
     def slot(step: Step, number: int, after: tuple[int, ...]) -> Slot:

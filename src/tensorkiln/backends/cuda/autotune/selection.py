@@ -28,6 +28,8 @@ from tensorkiln.engine.progress import Progress
 
 _BATCHES = (1, 8, 64)
 _APART = 4  # the factor from one size that has its own tactic to the next
+# Near the usual length there are more. With long ones, how the tiles fill the last wave decides the tactic.
+_COMMON_LENGTHS, _LENGTHS_APART = (16, 32, 64, *(n << shift for shift in range(7) for n in (128, 192))), 1.25
 _TIMED = {True: 18, False: 4}  # tactics that are timed, for a GEMM and for any other step
 # Many distinct GEMMs share this number of tactics, down to 5 each. Those after them gain about 1% together.
 _ALL_TIMED, _FEWEST_TIMED = 200, 5
@@ -54,10 +56,6 @@ class _TuningTask:
     shortlist: list[Candidate] = field(default_factory=list)
     chosen: tuple[Candidate, Kernel] | None = None
     failure: str = "no tactic fits"
-
-    @property
-    def is_usual(self) -> bool:
-        return all(size.evaluate(self.dims) == size.usual for size in (self.step.size, _length(self.step)))
 
     def write(self, count: int) -> list[KernelText]:
         """Fills the shortlist up to `count` candidates, and returns their source."""
@@ -125,27 +123,33 @@ def _ranges(tasks: list[_TuningTask], size: Expr) -> Iterator[tuple[dict[Expr, i
 
 
 def _sizes(step: Step, batches: Sequence[Dim]) -> list[dict[str, int]]:
-    """The usual dimensions, and batches and lengths far from the usual ones, smallest first.
+    """The usual dimensions, batches and lengths far from those, and common lengths near them, smallest first.
 
     A sequence's length is a step's only other dynamic dimension, if it has a range.
     """
     dynamic = {leaf for leaf in (step.size * (_length(step) + 1)).leaves if type(leaf) is Dim}
     batch, others = next((dim for dim in batches if dim in dynamic), None), dynamic.difference(batches)
     wanted = {} if batch is None else {batch: [batch.usual, *_BATCHES]}
+    finer: list[dict[str, int]] = []
     if len(others) == 1 and math.isfinite((length := others.pop()).high):
+        usual = {dim.name: dim.usual for dim in wanted}
+        low, high = max(length.low, length.usual / _APART), min(length.high, length.usual * _APART)
+        finer = [{length.name: size, **usual} for size in _COMMON_LENGTHS if low <= size <= high]
         wanted = {length: [int(length.usual * _APART**power) for power in (0, -1, 1, -2, 2)], **wanted}
     tensors: list[Stored] = step.reads() + step.writes()
 
-    def is_near(size: Expr, dims: Mapping[str, int], other: Mapping[str, int]) -> bool:
-        low, high = sorted((size.evaluate(dims), size.evaluate(other)))
-        return high < _APART * low or high == low
+    def is_near(dims: Mapping[str, int], other: Mapping[str, int], apart: float) -> bool:
+        pairs = (sorted((size.evaluate(dims), size.evaluate(other))) for size in (step.size, _length(step)))
+        return all(high < apart * low or high == low for low, high in pairs)
 
+    coarse = [
+        {dim.name: int(min(max(n, dim.low), dim.high)) for dim, n in zip(wanted, sizes, strict=True)}
+        for sizes in itertools.product(*wanted.values())
+    ]
     found: list[dict[str, int]] = []
-    for sizes in itertools.product(*wanted.values()):
-        dims = {dim.name: int(min(max(n, dim.low), dim.high)) for dim, n in zip(wanted, sizes, strict=True)}
+    for dims, apart in (*((each, _APART) for each in coarse), *((each, _LENGTHS_APART) for each in finer)):
         fits = all(stored.nbytes.evaluate(dims) < MOST_ELEMENTS // 4 for stored in tensors)
-        is_new = not any(is_near(step.size, dims, d) and is_near(_length(step), dims, d) for d in found)
-        if not found or (fits and is_new):
+        if not found or (fits and not any(is_near(dims, other, apart) for other in found)):
             found.append(dims)
     return sorted(found, key=lambda dims: (_length(step).evaluate(dims), step.size.evaluate(dims)))
 
@@ -179,11 +183,12 @@ def _tune(
 ) -> None:
     """Puts each task's candidates in the order of their times."""
     alike, times = _time(tasks, target, autotuner, progress)
-    groups = _groups(alike, times, target, progress)
     leaders: dict[str, str] = {}
-    for program, arena in arenas.items():
-        progress("Timing the whole graph", 0, None)
-        leaders |= winners(program, arena, groups, autotuner)
+    for dims in _whole_sizes(tasks):
+        groups = _groups(alike, times, dims, target, progress)
+        for program, arena in arenas.items():
+            progress("Timing the whole graph", 0, None)
+            leaders = winners(program, arena, dims, groups, autotuner) | leaders
     for key, group in alike.items():
         for task in group:
             if (measured := times[key]) is None:
@@ -194,26 +199,36 @@ def _tune(
                 task.offered = _named(task, task.shortlist, order, target)
 
 
-def _groups(alike: _Alike, times: _Times, target: Target, progress: Progress) -> list[Group]:
-    """The tasks at the usual sizes, with the tactics that are worth trying beside the other steps'."""
+def _whole_sizes(tasks: Sequence[_TuningTask]) -> list[dict[str, int]]:
+    """The sizes of the tasks that have the most dynamic dimensions, the usual ones first."""
+    most = max((len(task.dims) for task in tasks), default=0)
+    whole = [task for task in tasks if len(task.dims) == most]
+    whole.sort(key=lambda task: task.step.size.evaluate(task.dims) != task.step.size.usual)
+    return [dict(each) for each in dict.fromkeys(tuple(task.dims.items()) for task in whole)]
+
+
+def _groups(
+    alike: _Alike, times: _Times, dims: Mapping[str, int], target: Target, progress: Progress
+) -> list[Group]:
+    """The tasks at those sizes, with the tactics that are worth trying beside the other steps'."""
     found = []
     for key, tasks in alike.items():
         first, measured = tasks[0], times[key]
-        usual = {task.step: task.shortlist[0] for task in tasks if task.is_usual}
-        if usual and measured != {}:
+        members = {task.step: task.shortlist[0] for task in tasks if task.dims.items() <= dims.items()}
+        if members and measured != {}:
             names = finalists_of(measured) if measured else [first.shortlist[0].tactic]
-            found.append((key, usual, first, list(_named(first, first.shortlist, names, target))))
+            found.append((key, members, first, list(_named(first, first.shortlist, names, target))))
     kernels = compiler.compile_kernels((each.kernel for *_, own in found for each in own), progress)
     return [
         Group(
             key,
-            usual,
+            members,
             first.shortlist[0],
             first.dims,
             _usable(dataclasses.replace(first, shortlist=own), kernels, target),
             min((times[key] or {}).values(), default=0.0),
         )
-        for key, usual, first, own in found
+        for key, members, first, own in found
     ]
 
 
@@ -240,8 +255,11 @@ def _time(
         for key in keys:
             untuned[key] = task = alike[key][0]
             yield from task.write(min(_TIMED[isinstance(task.step, Gemm)], _FEWEST_TIMED))
-        for task in (gemms := [task for task in untuned.values() if isinstance(task.step, Gemm)]):
-            yield from task.write(min(_TIMED[True], max(_ALL_TIMED // len(gemms), _FEWEST_TIMED)))
+        gemms = [task for task in untuned.values() if isinstance(task.step, Gemm)]
+        are_few = len({task.step for task in gemms}) * _TIMED[True] <= _ALL_TIMED  # one's sizes share kernels
+        for task in gemms:
+            count = _ALL_TIMED if are_few else max(_ALL_TIMED // len(gemms), _FEWEST_TIMED)
+            yield from task.write(min(_TIMED[True], count))
         for key, task in untuned.items():
             if len(task.shortlist) > 1:
                 progress("Generating kernels", 0, None)

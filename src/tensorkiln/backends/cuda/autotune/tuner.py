@@ -29,7 +29,7 @@ from tensorkiln.runtime.cuda import find_device
 from tensorkiln.runtime.cuda.tensor_map import MapShape
 
 _SECONDS = 60
-_SEARCH_SECONDS = 2.0
+_SEARCH_SECONDS, _ALL_SEARCH_SECONDS = 2.0, 10.0  # for one set of sizes, and for all
 # A persistent kernel takes this many microseconds longer after another kernel than in a chain of its own.
 _LATE_START = 0.3
 
@@ -41,7 +41,7 @@ class Autotuner:
         self.deadline = None if seconds is None else time.monotonic() + seconds
         device = find_device(index)
         self.gpu_name, self.processors = device.name, device.multiprocessors
-        self._index = index
+        self._index, self._search_seconds = index, _ALL_SEARCH_SECONDS
         self._worker = Worker()
         self._prepared: dict[str, Workload | None] = {}
 
@@ -113,7 +113,8 @@ class Autotuner:
         key = cache.key_of(identity)
         if (content := cache.recall("timings", key)) is not None:
             return list(json.loads(content))
-        seconds = min(_SEARCH_SECONDS, (self.deadline or math.inf) - time.monotonic())
+        start = time.monotonic()
+        seconds = min(_SEARCH_SECONDS, self._search_seconds, (self.deadline or math.inf) - start)
         if seconds <= 0:
             return []
         try:
@@ -125,6 +126,7 @@ class Autotuner:
             if not isinstance(error, OutOfMemoryError):
                 warn(f"Each layer keeps the tactic that was fastest alone, since their graph failed: {error}")
             return []
+        self._search_seconds -= time.monotonic() - start
         cache.remember("timings", key, json.dumps(choice).encode())
         return choice
 
