@@ -212,6 +212,24 @@ def test_fp32_gemms_pass_with_tf32x3_and_fail_with_plain_tf32():
     assert passes[0] == 1 and passes[1] < 0.2
 
 
+@pytest.mark.parametrize("kind", ["random", "outlier", "positive"])
+def test_fp8_sums_pass_as_tensor_cores_cut_them_and_fail_with_terms_missing(kind):
+    left, right = DType.FLOAT8.convert(np.random.default_rng(0).normal(0, 16, (2, 2000, 1536))).astype(float)
+    if kind == "outlier":
+        left[:, 0], right[:, 0], right[:, 1:] = 48, 448, right[:, 1:] / 64
+    terms = (np.abs if kind == "positive" else np.asarray)(left * right)
+    sums = np.zeros((2000, 1))
+    for some in np.split(terms, 48, axis=1):
+        addends = np.concatenate([sums, some], axis=1)
+        step = 2 ** (np.floor(np.log2(np.abs(addends).max(1, keepdims=True))) - 13)
+        sums = (np.trunc(addends / step) * step).sum(1, keepdims=True)
+    operands = (intervals.exactly(np.abs(x) if kind == "positive" else x) for x in (left, right))
+    bounds = intervals.dot(*operands, 1, DType.FLOAT8)
+    assert ((bounds.low <= sums) & (sums <= bounds.high)).all()
+    short = sums - terms[:, :512].sum(1, keepdims=True)
+    assert ((short < bounds.low) | (short > bounds.high)).mean() > 0.5
+
+
 def test_a_multiply_add_passes_fused_or_not():
     a, b = noise(1000), noise(1, 1000)[0]
     c = -(a * b)

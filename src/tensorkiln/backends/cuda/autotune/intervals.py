@@ -22,7 +22,7 @@ _UNIT = 2.0**-24  # FP32's unit roundoff
 APPROXIMATE = 2.0**-15  # the relative error allowed to exp and its kin, whose argument is rounded first
 _QUICK_TANH = 2.0**-11  # the relative error that PTX allows `tanh.approx`
 _FLUSHED = 1e-35  # approximate instructions flush subnormal numbers to zero
-_FP8_SUMS = 2.0**-10  # of the terms' magnitudes: Ada's and Hopper's tensor cores keep 14 bits of such a sum
+_FP8_STEP = 2.0**-13  # of a running sum of FP8 products: Ada's and Hopper's tensor cores keep 14 bits of it
 _NEAR_TIE = 1e-3  # in int8 levels
 
 COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -194,7 +194,12 @@ def dot(left: Interval, right: Interval, axis: int, dtype: DType | None = None) 
     )
     middle, known = total(a, b), left.known.all(axis, keepdims=True) & right.known.all(axis, keepdims=True)
     most, error = total(abs(a) + a_radius, abs(b) + b_radius), left.is_float * _sum_error(a.shape[axis])
-    error += _FP8_SUMS * (dtype == DType.FLOAT8)
     radius = most * (1 + error) - total(abs(a), abs(b))
+    if dtype == DType.FLOAT8:
+        # Each term is cut towards zero, at the step of the running sum, and so is that sum after every 32.
+        # Terms of opposite signs lose amounts that cancel, as a random walk does.
+        count, running = a.shape[axis], abs(middle) + 2 * np.sqrt(total(a * a, b * b))
+        steps = 3 * math.sqrt(count) + abs(total(np.sign(a), np.sign(b))) + count / 32
+        radius = radius + _FP8_STEP * running * steps
     sums = Interval(middle - radius, middle + radius, known)
     return sums.rounded(DType.FLOAT32 if left.is_float else DType.INT32)
