@@ -152,3 +152,17 @@ def test_a_swap_of_the_batch_and_the_sequence_leaves_a_matrix(where):
     with taking(Tactic(2, 2, 64, ping_pong=True)), running(model, "fp16") as call:
         np.testing.assert_allclose(call(x)[0], on_onnx_runtime(model, x)[0], atol=1e-2)
         assert len(tasks(call.plan)) == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "tactic", [Tactic(2, 2, 128, ping_pong=True), Streamed(1, 1, 64, 128, False, 2, 2, 2)], ids=str
+)
+def test_a_scale_for_each_row_is_fetched_with_the_row(where, tactic):
+    random = np.random.default_rng(0)
+    x, scales = (random.integers(-3, 4, shape).astype(np.float32) for shape in ((3, 67, 256), (3, 67, 1)))
+    weights = random.integers(-1, 2, (256, 192)).astype(np.float32)
+    model = model_of(lambda b, x, scales: b("Mul", b("MatMul", x, weights), scales), x, scales)
+    with taking(tactic), running(model, "fp16") as call:
+        assert tasks(call.plan)[-1].launches[0].tactic == str(tactic)
+        np.testing.assert_array_equal(call(x, scales)[0], x @ weights * scales)

@@ -24,8 +24,14 @@ class _Held:
     by_row: bool
 
 
+def _is_of_row(load: Scalar, columns: tuple[Var, ...]) -> bool:
+    is_plain = load.dtype == DType.FLOAT32 and not load.operands and load.stored.recipe is None
+    return is_plain and all(at.leaves.isdisjoint(columns) for at in load.index)
+
+
 class Epilogue:
     """A run has `width` columns. A vector that is the same in every row is read once for them all.
+    A value that is the same in every column, such as a token's scale, is fetched with its row's vectors.
 
     The run of the store `passed` also goes to the caller, and to memory only if it `keeps` that store.
     """
@@ -47,12 +53,15 @@ class Epilogue:
         self._column = expr(self._run) * width + expr(self._element)
         self._places = {**batch_places(step), **rows.places, **delinearize(step.columns, self._column)}
         self._held: dict[Scalar, _Held] = {}
+        self._of_rows: dict[Scalar, str] = {}
         for load in loads(*step.values):
             access = self._vector(load.stored.dtype, load, inside(load.index, load.stored.room))
             has_room = self.words(by_row=True) + self.words(by_row=False) < _MOST_HELD_WORDS
             if access is not None and has_room:
                 varies = {leaf for value in (access.offset, *access.limits) for leaf in value.leaves}
                 self._held[load] = _Held(f"h{len(self._held)}", access, not varies.isdisjoint(rows.names))
+            elif _is_of_row(load, step.columns):
+                self._of_rows[load] = f"r{len(self._of_rows)}"
 
     @classmethod
     def widest(cls, step: Gemm | Attention, rows: Rows, tile_n: int) -> Epilogue:
@@ -80,7 +89,7 @@ class Epilogue:
 
     @property
     def _scalar_loads(self) -> int:
-        return len(loads(*self._step.values)) - len(self._held)
+        return len(loads(*self._step.values)) - len(self._held) - len(self._of_rows)
 
     @property
     def has_constant_columns(self) -> bool:
@@ -100,7 +109,7 @@ class Epilogue:
     def words(self, *, by_row: bool) -> int:
         """The registers that hold the vectors of one run."""
         sizes = (load.dtype.itemsize for load, held in self._held.items() if held.by_row == by_row)
-        return sum(sizes) * self.width // 4
+        return sum(sizes) * self.width // 4 + by_row * len(self._of_rows)
 
     def _vector(self, dtype: DType, access: Scalar | Store, limits: Index) -> Access | None:
         if dtype not in _VECTOR_TYPES or self.width * dtype.itemsize < 4:
@@ -157,6 +166,12 @@ class Epilogue:
                 read = f"{'stream' if by_row else 'load'}({body.address(load.stored, held.access.offset)})"
                 lines.append(f"to.{held.name}.clear();")
                 lines.append(f"if ({body.test(held.access.limits)} & {wanted}) to.{held.name}.{read};")
+        for load, name in self._of_rows.items() if by_row else ():
+            own = Body(arguments, self._places)
+            address = own.address(load.stored, own.placed(load.stored.offset(load.index)))
+            test = own.test(own.limits(inside(load.index, load.stored.room)))
+            members.append(f"float {name};")
+            lines.append(f"to.{name} = {test} & {wanted} ? read({address}) : 0;")
         struct = f"  struct {kind} {{ {' '.join(members)} }};"
         return [struct, function(f"void {header}, int run, {kind}& to)", lines)]
 
@@ -171,6 +186,8 @@ class Epilogue:
     def _provided(self, value: Scalar) -> str | None:
         if value.op in ("result", "side"):
             return "sums[e]" if value.op == "result" else "sums[V + e]"
+        if value in self._of_rows:
+            return f"f.{self._of_rows[value]}"
         widened = value.op == "cast" and (value.args[0].dtype, value.dtype) == (DType.INT8, DType.FLOAT32)
         if (held := self._held.get(value.args[0] if widened else value)) is None:
             return None
