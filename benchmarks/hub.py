@@ -22,6 +22,8 @@ import numpy as np
 import tensorkiln as tk
 from benchmarks.accuracy.detectors import LOWEST_SCORE, TRUE_SCORE, ap50_of, detections
 from benchmarks.tasks import files
+from tensorkiln.backends.portable import unpack_graph
+from tensorkiln.graph.query import WEIGHTED, is_weight, op
 
 CALIBRATED, TESTED, BATCH = 128, 500, 20
 
@@ -83,6 +85,15 @@ class Boxes:
         return f"AP50 is {ap50:.3f} against {len(self._objects)} of FP32's detections"
 
 
+def weights_share(engine):
+    """That of the engine's precision in the multiply-accumulates, leaving out attention's own products."""
+    nodes = unpack_graph(engine.data.graph, engine.data.tensors).graph
+    weighted = {node.name for node in nodes if op(node) in WEIGHTED and is_weight(node.inputs[1])}
+    layers = [layer for layer in engine.report["layers"] if layer["name"] in weighted]
+    low = sum(layer["macs"] for layer in layers if layer["precision"] == engine.report["precision"])
+    return low / sum(layer["macs"] for layer in layers)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name")
@@ -103,8 +114,9 @@ def main() -> None:
         with tk.build(
             model, precision=precision, calibration=task.calibration, save_to=kept, **placed
         ) as engine:
-            share = engine.report[f"{precision}_mac_fraction"]
-            print(f"{precision.upper()} has {share:.1%} of the work: {task.describe(engine)}", flush=True)
+            shares = weights_share(engine), engine.report[f"{precision}_mac_fraction"]
+            work = "{:.1%} of the weights' work and {:.1%} of all".format(*shares)
+            print(f"{precision.upper()} has {work}: {task.describe(engine)}", flush=True)
 
 
 if __name__ == "__main__":
