@@ -78,8 +78,9 @@ Engine::Engine(std::unique_ptr<const EngineFile> file, const LoadOptions& option
 
 void Engine::open_gpu(const LoadOptions& options) {
     const std::string_view name = options.device;
-    const auto index = name.substr(0, 5) == "cuda:" ? whole_number(name.substr(5)) : std::nullopt;
-    if (name != "auto" && name != "cuda" && (!index || *index > 9999)) {
+    const int64_t number = name.substr(0, 5) == "cuda:" ? whole_number(name.substr(5)).value_or(-1) : -1;
+    const auto index = number >= 0 && number <= 9999 ? std::optional(static_cast<int>(number)) : std::nullopt;
+    if (name != "auto" && name != "cuda" && !index) {
         fail(KILN_ERROR_ARGUMENT, "device is '{}'.\nUse auto, cpu, cuda, or cuda:N for GPU number N.",
              {name});
     }
