@@ -98,6 +98,25 @@ def test_each_tuned_batch_has_a_round_of_its_own(interpreter):
     assert least < usual < most
 
 
+def test_a_step_on_one_token_is_left_out_where_its_tensors_are_shorter_than_usual(interpreter):
+    """It is tuned for the usual length alone, with that length's strides."""
+    steps = []
+
+    def function(b, x):
+        return [y := four_layers(b, x), b("MatMul", b("Gather", y, 0, axis=1), noise(32, 16))]
+
+    ranges = {"x0": ShapeRange((2, 2, 32), (2, 8, 32), (2, 8, 32))}
+    with (
+        untimed_tuner(lambda: Searching(lambda _, schedule, __: steps.append(len(schedule.slots)) or [])),
+        mock.patch.object(finalists, "_NEAR", 100),
+        mock.patch.object(finalists, "_SHORT", 100),
+        mock.patch.object(finalists, "_FEWEST_STEPS", 1),
+        mock.patch.object(selection, "_TIMED", {True: 2, False: 1}),
+    ):
+        plan = plan_for(model_of(function, (X, [2, "t", 32])), "fp16", tune_on=0, ranges=ranges)
+    assert steps[0] == len(tasks(plan)) > steps[1]
+
+
 def test_a_graph_that_faults_draws_a_warning_and_changes_nothing(interpreter):
     def fault(*_):
         raise DeviceError("illegal address")

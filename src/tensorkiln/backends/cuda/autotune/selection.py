@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensorkiln.backends.cuda.autotune.finalists import Group, finalists_of, winners
-from tensorkiln.backends.cuda.autotune.tuner import Autotuner
+from tensorkiln.backends.cuda.autotune.sizes import length_of, sizes_to_tune
+from tensorkiln.backends.cuda.autotune.tuner import Autotuner, tensors_of
 from tensorkiln.backends.cuda.codegen.kernel import Candidate, KernelText
 from tensorkiln.backends.cuda.compile import compiler
 from tensorkiln.backends.cuda.compile.disk_space import require_disk_space
-from tensorkiln.backends.cuda.ir.index import Dim, Expr, expr
-from tensorkiln.backends.cuda.ir.steps import Attention, Gemm, Program, Step
-from tensorkiln.backends.cuda.ir.storage import MOST_ELEMENTS, Stored
+from tensorkiln.backends.cuda.ir.index import Dim, Expr
+from tensorkiln.backends.cuda.ir.steps import Gemm, Program, Step
 from tensorkiln.backends.cuda.kernels.families import candidates
 from tensorkiln.backends.cuda.passes.memory_planning import Arena
 from tensorkiln.backends.cuda.targets import Target
@@ -26,10 +26,6 @@ from tensorkiln.engine.cuda_plan import Kernel
 from tensorkiln.engine.errors import BuildError
 from tensorkiln.engine.progress import Progress
 
-_BATCHES = (1, 8, 64)
-_APART = 4  # the factor from one size that has its own tactic to the next
-# Near the usual length there are more. With long ones, how the tiles fill the last wave decides the tactic.
-_COMMON_LENGTHS, _LENGTHS_APART = (16, 32, 64, *(n << shift for shift in range(7) for n in (128, 192))), 1.25
 _TIMED = {True: 18, False: 4}  # tactics that are timed, for a GEMM and for any other step
 # Many distinct GEMMs share this number of tactics, down to 5 each. Those after them gain about 1% together.
 _ALL_TIMED, _FEWEST_TIMED = 200, 5
@@ -57,6 +53,13 @@ class _TuningTask:
     chosen: tuple[Candidate, Kernel] | None = None
     failure: str = "no tactic fits"
 
+    def runs_within(self, dims: Mapping[str, int]) -> bool:
+        """Whether it is at those sizes. A tensor of its may have a dimension that its own size lacks."""
+        sizes = (stored.nbytes for stored in tensors_of(self.shortlist[0]))
+        return self.dims.items() <= dims.items() and all(
+            n.evaluate(self.dims) <= n.evaluate(dims) for n in sizes
+        )
+
     def write(self, count: int) -> list[KernelText]:
         """Fills the shortlist up to `count` candidates, and returns their source."""
         self.shortlist += itertools.islice(self.offered, count - len(self.shortlist))
@@ -78,7 +81,7 @@ def select(
     tasks = [
         _TuningTask(step, dims, candidates(step, target, dims))
         for step in steps
-        for dims in _sizes(step, batches)
+        for dims in sizes_to_tune(step, batches)
     ]
     if autotuner is not None:
         _tune(tasks, arenas, target, autotuner, progress)
@@ -98,16 +101,11 @@ def select(
                 hint="Try a newer Triton, or build for the CPU. Please report this.",
             )
     for step, own in itertools.groupby(tasks, key=lambda task: task.step):
-        for length, same_length in _ranges(list(own), _length(step)):
+        for length, same_length in _ranges(list(own), length_of(step)):
             for size, (task, *_) in _ranges(same_length, step.size):
                 assert task.chosen is not None
                 choices[step].append(Choice(*task.chosen, length | size))
     return choices
-
-
-def _length(step: Step) -> Expr:
-    """Attention's best tile depends on its number of keys. For the others, only the size counts."""
-    return step.key.extent if isinstance(step, Attention) else expr(0)
 
 
 def _ranges(tasks: list[_TuningTask], size: Expr) -> Iterator[tuple[dict[Expr, int], list[_TuningTask]]]:
@@ -120,38 +118,6 @@ def _ranges(tasks: list[_TuningTask], size: Expr) -> Iterator[tuple[dict[Expr, i
         if len({task.chosen[0].kernel for task in own + later if task.chosen}) > 1:
             yield {size: math.isqrt(at * following)}, own
     yield {}, groups[-1][1]
-
-
-def _sizes(step: Step, batches: Sequence[Dim]) -> list[dict[str, int]]:
-    """The usual dimensions, batches and lengths far from those, and common lengths near them, smallest first.
-
-    A sequence's length is a step's only other dynamic dimension, if it has a range.
-    """
-    dynamic = {leaf for leaf in (step.size * (_length(step) + 1)).leaves if type(leaf) is Dim}
-    batch, others = next((dim for dim in batches if dim in dynamic), None), dynamic.difference(batches)
-    wanted = {} if batch is None else {batch: [batch.usual, *_BATCHES]}
-    finer: list[dict[str, int]] = []
-    if len(others) == 1 and math.isfinite((length := others.pop()).high):
-        usual = {dim.name: dim.usual for dim in wanted}
-        low, high = max(length.low, length.usual / _APART), min(length.high, length.usual * _APART)
-        finer = [{length.name: size, **usual} for size in _COMMON_LENGTHS if low <= size <= high]
-        wanted = {length: [int(length.usual * _APART**power) for power in (0, -1, 1, -2, 2)], **wanted}
-    tensors: list[Stored] = step.reads() + step.writes()
-
-    def is_near(dims: Mapping[str, int], other: Mapping[str, int], apart: float) -> bool:
-        pairs = (sorted((size.evaluate(dims), size.evaluate(other))) for size in (step.size, _length(step)))
-        return all(high < apart * low or high == low for low, high in pairs)
-
-    coarse = [
-        {dim.name: int(min(max(n, dim.low), dim.high)) for dim, n in zip(wanted, sizes, strict=True)}
-        for sizes in itertools.product(*wanted.values())
-    ]
-    found: list[dict[str, int]] = []
-    for dims, apart in (*((each, _APART) for each in coarse), *((each, _LENGTHS_APART) for each in finer)):
-        fits = all(stored.nbytes.evaluate(dims) < MOST_ELEMENTS // 4 for stored in tensors)
-        if not found or (fits and not any(is_near(dims, other, apart) for other in found)):
-            found.append(dims)
-    return sorted(found, key=lambda dims: (_length(step).evaluate(dims), step.size.evaluate(dims)))
 
 
 def _usable(
@@ -214,7 +180,7 @@ def _groups(
     found = []
     for key, tasks in alike.items():
         first, measured = tasks[0], times[key]
-        members = {task.step: task.shortlist[0] for task in tasks if task.dims.items() <= dims.items()}
+        members = {task.step: task.shortlist[0] for task in tasks if task.runs_within(dims)}
         if members and measured != {}:
             names = finalists_of(measured) if measured else [first.shortlist[0].tactic]
             found.append((key, members, first, list(_named(first, first.shortlist, names, target))))

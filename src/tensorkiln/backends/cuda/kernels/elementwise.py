@@ -158,13 +158,10 @@ def write(step: Map, tactic: Tactic, target: Target) -> Candidate:
     for store in step.stores:
         tile.value(store.value)  # every load comes ahead of the first store, so that they overlap
     for store in step.stores:
-        if (
-            step.row is not None
-            and store.limits == (-expr(step.row),)
-            and "n" not in tile.value(store.value).varies
-        ):
-            once = Tile(source, down, side(source, "n0", (), expr(0), 1, 1), {step.row: expr(0)})
-            once.provide(store.value, tile.value(store.value))
+        code, row = tile.value(store.value), step.row
+        if row is not None and store.limits == (-expr(row),) and "n" not in code.varies:  # one for each row
+            once = Tile(source, down, side(source, "n0", (), expr(0), 1, 1), {row: expr(0)})
+            once.provide(store.value, code)
             once.store(store, step.atomic)
         else:
             tile.store(store, step.atomic)
