@@ -98,6 +98,15 @@ def take_over(old: ir.Value, new: ir.Value, readers: Iterable[tuple[ir.Node, int
         reader.replace_input_with(slot, new)
 
 
+def take_over_result(old: ir.Value, new: ir.Value, readers: Iterable[tuple[ir.Node, int]]) -> None:
+    """As `take_over`, for a `new` that is computed from `old`. It also takes its place as an output."""
+    take_over(old, new, readers)
+    assert old.graph is not None
+    outputs = old.graph.outputs
+    for slot in [slot for slot, output in enumerate(outputs) if output is old]:
+        outputs[slot] = new
+
+
 def with_outputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
     """A copy of the model, sharing its weights, that also returns the named tensors."""
     copy = model.clone()

@@ -225,7 +225,8 @@ class Guard:
         A large model is measured in blocks of units, and then the noisiest blocks unit by unit.
         """
         units, run = self.units, self.network.work
-        making = 0 if self.replay and self.judge else self.network.making
+        replay = self.replay() if self.replay and self.judge else None
+        making = 0 if replay else self.network.making
         affordable = int(max((_SEARCH_WORK / len(units) - making) // run, 1))
         samples, order = min(affordable, _PROBE_SAMPLES), []
         if self.judge is not None and (verdict := self.verdict(frozenset())).loses_rare_values:
@@ -237,32 +238,31 @@ class Guard:
         trials = max(int(_SEARCH_WORK // (making + samples * run)), _FEWEST_TRIALS)
         size = -(-len(units) // trials)
         blocks = {frozenset().union(*(some := units[n : n + size])): some for n in range(0, len(units), size)}
-        noises = self._measured(list(blocks), runs)
+        noises = self._measured(list(blocks), runs, replay)
         if size > 1:
             loudest = sorted(blocks, key=noises.__getitem__, reverse=True)[
                 : max(trials // size, _FEWEST_OPENED)
             ]
             noises = {block: noise for block, noise in noises.items() if block not in loudest}
-            noises |= self._measured([unit for block in loudest for unit in blocks[block]], runs)
+            noises |= self._measured([unit for block in loudest for unit in blocks[block]], runs, replay)
         least = _LEAST_COST / len(noises)
         return sorted(
             noises.items(), key=lambda item: -item[1] / max(self.network.time_share(item[0]), least)
         )
 
-    def _measured(self, units: list[Layers], runs: list[int]) -> dict[Layers, float]:
+    def _measured(self, units: list[Layers], runs: list[int], replay: Replay | None) -> dict[Layers, float]:
         noises: dict[Layers, float] = {}
         self.progress("Finding sensitive layers", 0, len(units))
-        for unit, noise in zip(units, self._noises(units, runs), strict=True):
+        for unit, noise in zip(units, self._noises(units, runs, replay), strict=True):
             noises[unit] = noise
             self.progress("Finding sensitive layers", len(noises), len(units))
         return noises
 
-    def _noises(self, units: list[Layers], runs: list[int]) -> Iterator[float]:
+    def _noises(self, units: list[Layers], runs: list[int], replay: Replay | None) -> Iterator[float]:
         """In INT8 they leave out FP16's roundings, which would only add the same noise to each."""
         if self.judge is None:
             return (self.score(self.layers) - self.score(self.layers - unit) for unit in units)
-        if self.replay is not None:
-            replay = self.replay()
+        if replay is not None:
             verdicts = self.judge.replay(replay.model, list(map(replay.feeds, units)), runs)
         else:
             models = (

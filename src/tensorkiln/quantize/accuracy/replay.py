@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorkiln.graph import Builder, make_input, tidy
-from tensorkiln.graph.edit import take_over
+from tensorkiln.graph.edit import take_over_result
 from tensorkiln.graph.quant_params import QuantParams
 from tensorkiln.graph.query import name, op, required
 from tensorkiln.quantize.data.sources import Feeds
@@ -69,7 +69,6 @@ def _switch_layer(
     node: ir.Node, switch: ir.Value, params: QuantParams | None, quantize: Callable[[ir.Node], ir.Value]
 ) -> None:
     """Without `params`, each token has its own scale."""
-    assert node.graph is not None
     result, readers = node.outputs[0], list(node.outputs[0].uses())
     on = _branch(node, result)
     copy = Builder.before(on[0]).like(node, *node.inputs)
@@ -79,9 +78,7 @@ def _switch_layer(
     else:
         copy.replace_input_with(0, round_trip(copy, required(node, 0), params, name(node)))
     chosen = Builder.after(node)("If", switch, then_branch=on, else_branch=_branch(node, result))
-    take_over(result, chosen, readers)
-    for slot in (slot for slot, output in enumerate(node.graph.outputs) if output is result):
-        node.graph.outputs[slot] = chosen
+    take_over_result(result, chosen, readers)
 
 
 def _switch_input(node: ir.Node, slot: int, switch: ir.Value, params: QuantParams) -> None:

@@ -2,7 +2,7 @@
 
 A few tokens of a transformer may be far larger than the rest. No factor by channel mends that, and one scale
 for the tensor leaves the other tokens few levels. Only a norm's result is considered, since the norm's kernel
-finds the scales at no cost. Elsewhere they would take a kernel, and with it most of what INT8 saves.
+can find the scales. Elsewhere they would take a kernel of their own, and with it most of what INT8 saves.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tensorkiln.engine.dtypes import DType
 from tensorkiln.graph import Builder
-from tensorkiln.graph.edit import take_over
+from tensorkiln.graph.edit import take_over_result
 from tensorkiln.graph.precision import FP32_OUTPUTS, keep_fp32
 from tensorkiln.graph.quant_params import QuantParams
 from tensorkiln.graph.query import operand
@@ -30,8 +30,5 @@ def rescale(layer: ir.Node, peaks: ir.Value) -> ir.Node:
     b, readers = Builder.after(layer), list(result.uses())
     layer.resize_inputs(2)
     scaled = b("Mul", result, peaks)
-    take_over(result, scaled := scaled if bias is None else b("Add", scaled, bias), readers)
-    assert layer.graph is not None
-    for slot in (slot for slot, output in enumerate(layer.graph.outputs) if output is result):
-        layer.graph.outputs[slot] = scaled
+    take_over_result(result, scaled if bias is None else b("Add", scaled, bias), readers)
     return b.nodes[-1]
