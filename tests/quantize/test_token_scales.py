@@ -78,3 +78,18 @@ def test_they_cost_no_kernel(where, norm, flat):
     with place(where), running(portable(engine), "int8") as call:
         assert snr(engine.run(x)["y"], *call(x)) > 50
         assert [task.precision for task in tasks(call.plan)] == ["fp32", "int8", "fp16"]
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_the_guard_ranks_a_layer_by_its_error_with_those_scales(flat):
+    """The norm's tokens are uneven, and `pair` rounds away the small difference of its two channels."""
+    net, random = Net("n", 12, WIDTH), np.random.default_rng(0)
+    normed = net.op("LayerNormalization", net.x, np.ones(WIDTH, np.float32))
+    data = net.named("normed", net.op("Reshape", normed, [-1, WIDTH]) if flat else normed)
+    weights, bias = random.standard_normal((WIDTH, 32), np.float32) / 16, noise(32) / 8
+    y = net.op("Gemm", data, weights, bias) if flat else net.op("MatMul", data, weights)
+    pair = net.op("MatMul", net.op("Tanh", net.x), np.repeat(noise(WIDTH, 1), 2, 1) + noise(WIDTH, 2) / 4)
+    z = net.named("z", net.op("MatMul", net.op("Abs", net.named("pair", pair)), np.float32([[1], [-1]])))
+    engine = built(net.model(y=net.named("y", y), z=z), max_drop=0.025)
+    assert engine.report["calibration"]["scaled_by_token"] == ["normed"]
+    assert engine.report["accuracy"]["moved_to_float"] == ["pair"]
